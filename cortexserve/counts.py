@@ -1,0 +1,39 @@
+"""What makes a valid array of spike counts."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cortexserve.errors import InputError
+
+MAX_COUNT = 255
+
+
+def as_counts(values: ArrayLike) -> np.ndarray:
+    """Check spike counts and return them as uint8 (bins, units). A flat list is one bin."""
+    try:
+        counts = np.array(values, ndmin=2, copy=None)
+    except ValueError:
+        raise InputError("The rows of spikes differ in length: give every bin one count per unit.") from None
+    if counts.ndim != 2 or counts.size == 0:
+        raise InputError("spikes must hold at least one bin of counts, shaped bins × units.")
+    if counts.dtype == np.uint8:
+        return counts
+    if counts.dtype.kind not in "iuf":
+        raise InputError(f"spikes must be whole numbers from 0 to {MAX_COUNT}.")
+    whole = counts.clip(0, MAX_COUNT).round()
+    wrong = whole != counts
+    if wrong.any():
+        row, unit = np.argwhere(wrong)[0]
+        raise InputError(
+            f"The count of unit {unit} in bin {row} is {_fault(counts[row, unit])}: "
+            f"spikes must be whole numbers from 0 to {MAX_COUNT}."
+        )
+    return whole.astype(np.uint8)
+
+
+def _fault(count: float) -> str:
+    if np.isnan(count):
+        return "NaN"
+    if count < 0:
+        return "negative"
+    return "too large" if count > MAX_COUNT else "fractional"

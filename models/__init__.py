@@ -1,0 +1,1 @@
+"""Models, calibration and checkpoints, with no web or database code."""

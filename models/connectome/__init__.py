@@ -1,0 +1,1 @@
+"""Connectome models and the analyses built on them."""

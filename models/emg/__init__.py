@@ -1,0 +1,1 @@
+"""Decoders from spikes to EMG, and their calibration."""

@@ -1,0 +1,1 @@
+"""Offline commands: prepare data, train, evaluate and import checkpoints."""

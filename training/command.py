@@ -1,0 +1,67 @@
+"""What the training commands share: common options, settings files and one-line errors."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cortexserve.errors import CortexServeError, InputError
+
+
+def training_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
+    add = parser.add_argument
+    add("--data", type=Path, nargs="+", required=True, metavar="PATH", help="files, or folders of them")
+    add("--out", type=Path, required=True, metavar="DIR", help="the checkpoint folder to write")
+    add("--steps", type=int, help="optimiser steps (default: the recipe's)")
+    add("--seed", type=int, default=0)
+    add("--config", metavar="FILE", help="settings to change: a JSON file, inline JSON, or 'small'")
+    add("--device", default="auto", help="auto (default), cpu or cuda[:n]")
+    add("--resume", action="store_true", help="go on with the interrupted run in --out")
+    add("--push-to-hub", metavar="REPO", help="upload the checkpoint; a new repository is private")
+    return parser
+
+
+def read_config(config: str | None, small: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that `--config` names. `small` is the command's preset for a CPU."""
+    if config is None:
+        return {}
+    if config == "small":
+        return dict(small)
+    try:
+        settings = json.loads(config if config.lstrip().startswith("{") else Path(config).read_bytes())
+    except ValueError as error:
+        raise InputError(f"--config is not valid JSON: {error}.") from error
+    if not isinstance(settings, dict):
+        raise InputError('--config must hold one JSON object, such as {"layers": 2}.')
+    return settings
+
+
+def override(settings: Mapping[str, Any], *defaults: Any) -> list[Any]:
+    """Copies of the dataclasses in `defaults`, each with the settings that name one of its fields."""
+    known = {name: value for default in defaults for name, value in vars(default).items()}
+    for name, value in settings.items():
+        if name not in known:
+            raise InputError(f"There is no setting {name!r} here. Choose from: {', '.join(sorted(known))}.")
+        kind = type(known[name])
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise InputError(f"The setting {name!r} must be of type {kind.__name__}, like {known[name]!r}.")
+        if kind in (int, float) and not 0 <= value < float("inf"):
+            raise InputError(f"The setting {name!r} must be finite and not negative.")
+    return [
+        dataclasses.replace(default, **{name: settings[name] for name in vars(default) if name in settings})
+        for default in defaults
+    ]
+
+
+def run(main: Callable[[], object]) -> None:
+    """Run a command, and report what a user can mend in one line."""
+    try:
+        main()
+    except (CortexServeError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
