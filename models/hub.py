@@ -20,7 +20,7 @@ def download(source: str, names: Sequence[str]) -> Path:
             hf_hub_download(repository, name, revision=snapshot.name)
     except Exception as error:  # the Hub client raises classes of several HTTP libraries
         raise CheckpointError(
-            f"Cannot fetch {source}: {_summary(error)} Check the name, the revision, HF_TOKEN and the network."
+            f"Cannot fetch {source}: {_summary(error)} Check the name, revision, HF_TOKEN and network."
         ) from error
     return snapshot
 
