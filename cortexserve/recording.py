@@ -1,10 +1,13 @@
 """A recording: spike counts and EMG on one time axis."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+
+from cortexserve.errors import InputError
+from cortexserve.files import replacing
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,24 @@ def read_recordings(paths: Iterable[Path], *, for_training: bool = False) -> lis
     """Read files and folders of files, with units and muscles in the order of the first."""
     files = [file for path in paths for file in (sorted(path.glob("*.npz")) if path.is_dir() else [path])]
     return [read_recording(file) for file in files]
+
+
+def match_names(names: Sequence[str], reference: Sequence[str]) -> np.ndarray:
+    """For each name in `reference`, its index in `names`, or -1. Letter case and outer spaces are ignored."""
+    positions = _positions(names)
+    return np.array([positions.get(key, -1) for key in _positions(reference)], dtype=np.intp)
+
+
+def _positions(names: Sequence[str]) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for position, name in enumerate(names):
+        if positions.setdefault(str(name).strip().casefold(), position) != position:
+            raise InputError(f"The name {str(name)[:64]!r} occurs twice, letter case aside: rename one.")
+    return positions
+
+
+def write_recording(path: Path, recording: Recording) -> None:
+    """Write a .npz file."""
+    arrays = {key: value for key, value in vars(recording).items() if key != "name" and value is not None}
+    with replacing(path) as scratch:
+        np.savez_compressed(scratch, **arrays)
