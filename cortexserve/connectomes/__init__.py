@@ -1,0 +1,1 @@
+"""Reading connectomes as people have them, into the convention of `cortexserve.cohort`."""
