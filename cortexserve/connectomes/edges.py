@@ -1,0 +1,134 @@
+"""One subject's matrix or time series as Fisher z edges, still in the parcel order that it came in.
+
+Each refusal is worded to follow "Subject 3: ".
+"""
+
+import numpy as np
+
+from cortexserve.atlas import edge_parcels, to_vectors
+from cortexserve.errors import InputError
+
+LARGEST_R = 0.999
+LARGEST_Z = 20  # arctanh of the last float64 below 1 is 18.7
+LARGEST_SIGNAL = 1e15
+ROUNDING = 2e-3
+FEWEST_TIMEPOINTS = 10
+
+
+def fisher_z(edges: np.ndarray, values: str) -> np.ndarray:
+    """Edges given as `values`, "r" or "z", as float32 z. What no correlation can be is refused."""
+    largest = np.fmax.reduce(np.abs(edges), axis=None, initial=0)
+    if largest > LARGEST_Z:
+        raise InputError(
+            f"an edge is infinite or beyond ±{LARGEST_Z}, so it is neither r nor Fisher z. Give correlations, "
+            "with null or NaN for a missing edge.",
+            "bad_values",
+        )
+    if values == "z":
+        return edges.astype(np.float32)
+    if largest > 1 + ROUNDING:
+        raise InputError(
+            "an edge is beyond ±1, so these are not r. If they are z, set values=z.", "bad_values"
+        )
+    return np.arctanh(np.clip(edges, -LARGEST_R, LARGEST_R)).astype(np.float32)
+
+
+def _is_blank(triangle: np.ndarray) -> bool:
+    return not (np.abs(triangle) > 0).any()
+
+
+def symmetric_edges(matrix: np.ndarray) -> np.ndarray | None:
+    """The edges of a matrix that is symmetric or has only one triangle filled; None for any other."""
+    upper, lower = to_vectors(matrix), to_vectors(matrix.T)
+    with np.errstate(invalid="ignore", over="ignore"):
+        difference = np.abs(upper - lower)
+    if difference.max(initial=0) <= ROUNDING or _is_blank(lower):
+        return upper
+    if _is_blank(upper):
+        return lower
+    if (difference > ROUNDING).any():
+        return None
+    return np.where(np.isnan(lower) & np.isfinite(upper), np.nan, np.where(np.isinf(lower), lower, upper))
+
+
+def from_matrix(matrix: np.ndarray, values: str | None) -> tuple[np.ndarray, str]:
+    """A square matrix's edges, and how its values were read."""
+    edges = symmetric_edges(matrix)
+    if edges is None:
+        raise InputError(
+            "the matrix is not symmetric. Give a correlation matrix with its rows and columns in one order.",
+            "asymmetric",
+        )
+    reason = "as told"
+    if values is None:
+        values, reason = _values_of(matrix, edges)
+    return fisher_z(edges, values), f"matrix of {describe_values(values)} ({reason})"
+
+
+def describe_values(values: str) -> str:
+    return "r, converted to Fisher z" if values == "r" else "Fisher z"
+
+
+def _values_of(matrix: np.ndarray, edges: np.ndarray) -> tuple[str, str]:
+    """Whether a matrix holds r or z, and the evidence. Edges within ±1 prove nothing: many z matrices are."""
+    # Tools blank a parcel with NaN or zeros, diagonal included.
+    diagonal = matrix.diagonal()[np.abs(matrix.diagonal()) > 0]
+    beyond_one = bool((np.abs(edges) > 1 + ROUNDING).any())
+    if not len(diagonal):
+        if beyond_one or _is_blank(edges):
+            return "z", "it has edges beyond ±1" if beyond_one else "it is empty"
+        problem = "the diagonal is empty and no edge is beyond ±1, so the matrix may hold r or Fisher z"
+    elif (np.abs(diagonal - 1) < 0.02).all():
+        if not beyond_one:
+            return "r", "its diagonal is 1"
+        problem = "the diagonal is 1, as in r, but some edges are beyond ±1, as in Fisher z"
+    elif _is_z_of_one(diagonal):
+        return "z", "its diagonal is the z of 1"
+    elif not beyond_one and (np.abs(diagonal) <= 1 + ROUNDING).all() and not _may_be_covariance(matrix):
+        return "r", "its diagonal holds correlations within parcels"
+    else:
+        problem = (
+            "the diagonal is that of neither r nor Fisher z; a covariance must first be made a correlation"
+        )
+    fisher_z(edges, "z")  # Impossible values are the more useful thing to report.
+    raise InputError(f"{problem}. Say which it holds with values=r or values=z.", "ambiguous_values")
+
+
+def _is_z_of_one(diagonal: np.ndarray) -> bool:
+    """arctanh of 1 is infinite, near 18 after rounding, or one constant after clipping."""
+    clipped = 2.5 < diagonal.min() <= diagonal.max() < min(diagonal.min() + ROUNDING, LARGEST_Z)
+    return bool(clipped or (np.isposinf(diagonal).any() and diagonal.min() > 7))
+
+
+def _may_be_covariance(matrix: np.ndarray) -> bool:
+    return bool(np.linalg.eigvalsh(np.nan_to_num(matrix.astype(float)))[0] > -1e-4 * np.nanmax(matrix))
+
+
+def from_timeseries(series: np.ndarray) -> tuple[np.ndarray, int, bool]:
+    """Pearson's r of time × parcels as z; the time points used; and whether a parcel was flat.
+
+    A parcel that is flat, or missing for most of the scan, gets NaN edges. Time points with a gap in any other
+    parcel, such as censored volumes, are left out.
+    """
+    series = series.astype(float)
+    if (np.abs(series) > LARGEST_SIGNAL).any():
+        raise InputError(
+            "the time series has infinite or absurd values. Use null or NaN for a gap.", "bad_values"
+        )
+    gaps = np.isnan(series)
+    usable = np.ones(series.shape[1], bool)
+    if gaps.any():
+        usable = 2 * (~gaps).sum(axis=0) > (~gaps).any(axis=1).sum()
+        series = series[~gaps[:, usable].any(axis=1)]
+    if len(series) < FEWEST_TIMEPOINTS:
+        raise InputError(
+            f"the time series has {len(series)} complete time points, and at least {FEWEST_TIMEPOINTS} are "
+            "needed. Rows are time points and columns are parcels.",
+            "too_short",
+        )
+    centred = series - series.mean(axis=0)
+    norms = np.linalg.norm(centred, axis=0)
+    flat = usable & (norms <= 1e-12 * np.linalg.norm(series, axis=0))
+    unit = centred / np.where(usable & ~flat, norms, np.nan)
+    rows, columns = edge_parcels(series.shape[1])
+    return fisher_z((unit.T @ unit)[rows, columns], "r"), len(series), bool(flat.any())
