@@ -1,0 +1,83 @@
+"""The one protocol of connectome models. Serving code and the analyses use nothing else."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cortexserve.atlas import Atlas
+from cortexserve.errors import ConflictError
+
+NOTICE = "For research only. These results are not a diagnosis and must not guide anyone's care."
+
+# Plain arrays by name, so that a checkpoint or a database can hold them. See sites.py and reference.py.
+Arrays = dict[str, np.ndarray]
+
+
+class Output(NamedTuple):
+    """embeddings (subjects, width), reconstructions (subjects, edges), and log-odds of ASD (subjects,)."""
+
+    embeddings: np.ndarray
+    reconstructions: np.ndarray
+    logits: np.ndarray | None
+
+
+class ConnectomeModel(ABC):
+    """Turns connectomes into features, and features into an embedding, a reconstruction and a score.
+
+    Features are float32 (subjects, spaces, edges). Space 0 holds the edges themselves, with missing ones
+    filled; a model may add other views of each pair of parcels. Site offsets are subtracted from features.
+    `centre` (spaces, edges) is the mean of the training subjects' features, and `reference` holds the QC
+    measures of held-out training subjects.
+    """
+
+    name: str
+    embedding_width: int
+    scored = False
+    device = torch.device("cpu")
+    explain_steps = 32
+
+    def __init__(self, atlas: Atlas, centre: np.ndarray) -> None:
+        self.atlas = atlas
+        self.centre = centre
+        self.sites: dict[str, Arrays] = {}
+        self.reference: Arrays | None = None
+        self.fingerprint = ""
+        self.metrics: dict[str, Any] = {}
+
+    @abstractmethod
+    def features(self, vectors: np.ndarray) -> np.ndarray:
+        """(subjects, edges) in Fisher z, NaN where missing, to finite features."""
+
+    @abstractmethod
+    def run(self, features: np.ndarray) -> Output:
+        """Each subject's output depends on that subject's features alone."""
+
+    def logits(self, features: Tensor) -> Tensor:
+        """The log-odds of `run` as a differentiable function, on `device`."""
+        raise ConflictError(
+            f"This {self.name} model has no score to explain. Train one on a labelled cohort with "
+            "python -m training.abide --model tangent, and serve it through CORTEXSERVE_CONNECTOME.",
+            "no_score",
+        )
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The settings and tensors that are particular to this kind of model, for its checkpoint."""
+        return {}, {}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "fingerprint": self.fingerprint,
+            "atlas": self.atlas.name,
+            "parcels": self.atlas.n_parcels,
+            "edges": self.atlas.n_edges,
+            "embedding_width": self.embedding_width,
+            "scored": self.scored,
+            "sites": sorted(self.sites),
+            "device": str(self.device),
+            "metrics": self.metrics,
+            "notice": NOTICE,
+        }

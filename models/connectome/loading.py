@@ -1,0 +1,61 @@
+"""Connectome models to and from checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cortexserve.atlas import atlas_for, schaefer100
+from cortexserve.errors import CheckpointError, InputError
+from models.checkpoints import load_checkpoint, save_checkpoint
+from models.connectome.base import Arrays, ConnectomeModel
+from models.connectome.cortex_model import CortexModel
+from models.connectome.networks import Networks
+from models.connectome.tangent import Tangent
+
+KINDS: dict[str, type[CortexModel] | type[Tangent]] = {"cortex": CortexModel, "tangent": Tangent}
+
+
+def load_connectome_model(source: str, device: torch.device) -> ConnectomeModel:
+    """`networks`, a checkpoint folder, or `hf://owner/repo[@revision]`. Only `cortex` uses a GPU."""
+    if source == Networks.name:
+        return Networks(schaefer100())
+    checkpoint = load_checkpoint(source)
+    config, tensors = checkpoint.config, checkpoint.tensors
+    kind = KINDS.get(str(config.get("model")))
+    if kind is None:
+        raise CheckpointError(
+            f"{source} holds a {config.get('model')!r} model. A connectome model is networks, or a "
+            f"checkpoint of {' or '.join(KINDS)} from python -m training.abide."
+        )
+    try:
+        model = kind.from_state(atlas_for(config["parcels"]), config, tensors, device)
+        model.reference = _group(tensors, "reference.") or None
+        for number, name in enumerate(config["sites"]):
+            model.sites[name] = _group(tensors, f"sites.{number}.")
+            if model.sites[name]["offset"].shape != model.centre.shape:
+                raise ValueError("a site's offset has the wrong shape")
+        model.run(model.features(model.centre[:1]))
+    except (KeyError, TypeError, ValueError, IndexError, RuntimeError, InputError) as error:
+        raise CheckpointError(
+            f"Cannot build the model in {source} ({type(error).__name__}: {str(error)[:200]}). Check that "
+            "its config.json belongs to its weights, and that the device has memory to spare."
+        ) from error
+    model.fingerprint, model.metrics = checkpoint.fingerprint, checkpoint.metrics
+    return model
+
+
+def save_connectome_model(folder: Path, model: ConnectomeModel, metrics: dict[str, Any], card: str) -> None:
+    """Write a model with all its fitted statistics."""
+    settings, tensors = model.state()
+    groups = {"": {"centre": model.centre}, "reference.": model.reference or {}}
+    groups |= {f"sites.{number}.": site for number, site in enumerate(model.sites.values())}
+    for prefix, arrays in groups.items():
+        tensors |= {prefix + name: torch.tensor(array) for name, array in arrays.items()}
+    config = {"model": model.name, "atlas": model.atlas.name, "parcels": model.atlas.n_parcels}
+    save_checkpoint(folder, {**config, **settings, "sites": list(model.sites)}, tensors, metrics, card)
+
+
+def _group(tensors: dict[str, Tensor], prefix: str) -> Arrays:
+    return {name.removeprefix(prefix): t.numpy() for name, t in tensors.items() if name.startswith(prefix)}
