@@ -92,7 +92,7 @@ def unique_names(files: list[Path]) -> list[str]:
 
 def read_npz(path: Path) -> dict[str, Any]:
     arrays = {}
-    with np.lib.npyio.NpzFile(path) as file:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         for key in file:
             try:
                 arrays[key.lower()] = file[key] if key.lower() in KEYS else None
