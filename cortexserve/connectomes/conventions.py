@@ -201,7 +201,7 @@ def _put_in_order(
             cohort.flags[row].append("unknown_order")
         else:
             parts.append("17-network order" if order >= 2 else "7-network order")
-            if walk != "auto" and not orders.supports(scores[place : place + 1], order)[0]:
+            if walk != "auto" and not orders.supports(scores[place], order):
                 parts.append("which its edges do not fit")
                 cohort.flags[row].append("unknown_order")
         cohort.read_as[row] += "; " + ", ".join(parts + ["reordered"] * (order > 0))

@@ -13,10 +13,10 @@ from cortexserve.atlas import schaefer100, seventeen_network_positions, to_matri
 ORDERS = ("upper", "lower", "upper-17", "lower-17")
 UNKNOWN, AMBIGUOUS = -1, -2
 
-# Real connectomes score about 0.5 in their own order, a third of that in the next best, and 0 when shuffled.
-WEAKEST_FIT = 0.2
+# Real connectomes score about 0.5 in their own order, half of that on the next template, and 0 when shuffled.
+WEAKEST_FIT = 0.12
 STRONG_FIT = 0.35
-RIVAL_SHARE = 0.7
+LEAD = 0.08
 
 
 def _walks(matrix: np.ndarray, parcels: np.ndarray) -> list[np.ndarray]:
@@ -70,13 +70,13 @@ def fit_scores(vectors: np.ndarray) -> np.ndarray:
 
 def best_orders(scores: np.ndarray) -> np.ndarray:
     """For each subject, its index in `ORDERS`, or UNKNOWN, or AMBIGUOUS where two orders both fit well."""
-    rival, best = np.sort(scores[:, : len(ORDERS)], axis=1)[:, -2:].T
+    rival, best = np.sort(scores, axis=1)[:, -2:].T
     orders = scores.argmax(axis=1)
     fits = (orders < len(ORDERS)) & (best >= WEAKEST_FIT)
     unclear = np.where(fits & (rival >= STRONG_FIT), AMBIGUOUS, UNKNOWN)
-    return np.where(fits & (rival < RIVAL_SHARE * best), orders, unclear)
+    return np.where(fits & (best - rival >= LEAD), orders, unclear)
 
 
-def supports(scores: np.ndarray, order: int) -> np.ndarray:
-    """Whether each subject's geometry agrees with an order that the user or the parcel names gave."""
-    return scores[:, order] >= np.maximum(WEAKEST_FIT, RIVAL_SHARE * scores.max(axis=1))
+def supports(scores: np.ndarray, order: int) -> bool:
+    """Whether one subject's scores agree with an order that the user or the parcel names gave."""
+    return bool(scores[order] >= max(WEAKEST_FIT, scores.max() - LEAD))
