@@ -1,4 +1,4 @@
-"""Turn NWB files into compressed Zarr recordings: binned spikes and EMG envelopes on one time axis."""
+"""Turn NWB files into compressed Zarr recordings of spikes and EMG, or connectome files into a cohort."""
 
 import argparse
 from collections.abc import Iterable, Sequence
@@ -12,15 +12,14 @@ from cortexserve.errors import InputError
 from cortexserve.nwb import NwbOptions
 from cortexserve.recording import Recording, read_recordings, write_recording
 from cortexserve.recording_files import find_recordings
-from training import command
+from training import command, prepare_cohort
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m training.prepare", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, nargs="+", metavar="PATH", help="files, or folders of them at any depth")
-    add("--out", type=Path, required=True, metavar="PATH", help="the folder to write")
-    add("--overwrite", action="store_true", help="replace earlier results in --out")
+    add("--out", type=Path, required=True, metavar="PATH", help="the folder to write, or a cohort's .npz")
     add = parser.add_argument_group("recordings of spikes and EMG").add_argument
     add("--emg", nargs="+", default=(), metavar="SERIES", help="the NWB series, or container, with the EMG")
     add(
@@ -33,6 +32,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--muscle-names", nargs="+", default=(), metavar="NAME", help="a name for each of the EMG's columns")
     add("--muscles", nargs="+", default=(), metavar="NAME", help="keep only these muscles, in this order")
     add("--format", choices=("zarr", "npz"), default="zarr", help="npz needs only NumPy to read")
+    add("--overwrite", action="store_true", help="replace earlier results in --out")
+    prepare_cohort.add_arguments(parser)
     return parser
 
 
@@ -40,7 +41,10 @@ def prepare_recordings(arguments: argparse.Namespace) -> None:
     """Read and check every input before writing anything, so that a refusal leaves no partial set."""
     out, suffix = arguments.out, f".{arguments.format}"
     if out.is_file() or out.suffix.lower() in (".zarr", ".npz"):
-        raise InputError(f"--out must be a folder, which gets one {suffix} for each recording.")
+        raise InputError(
+            f"--out must be a folder, which gets one {suffix} for each recording. "
+            "For connectomes, pass --phenotype or --cohort."
+        )
     files = _inputs(arguments.data, out, suffix)
     recordings = read_recordings(
         files,
@@ -88,9 +92,12 @@ def _summary(recording: Recording) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser()
     arguments = parser.parse_args(argv)
-    if arguments.data is None:
+    if arguments.data is None and not arguments.abide:
         parser.error("the following arguments are required: --data")
-    prepare_recordings(arguments)
+    if arguments.cohort or arguments.phenotype or arguments.abide:
+        prepare_cohort.run(arguments)
+    else:
+        prepare_recordings(arguments)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tests.support.recordings import (
     raw_emg,
     write_dandiset,
 )
-from training import command
+from training import command, prepare_cohort
 from training.prepare import main
 
 DAY = simulate_recording(seconds=1, units=4, muscles=3)
@@ -80,3 +80,20 @@ def test_a_refusal_is_one_line_and_writes_nothing(tmp_path):
     with pytest.raises(SystemExit, match=r"^error: .*b\.npz cannot be read.*$"):
         prepare("--data", tmp_path, "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("--abide",), ("--cohort", "--data", "scans"), ("--phenotype", "table.csv", "--data", "scans")],
+)
+def test_cohort_options_hand_over_to_the_cohort_builder(tmp_path, monkeypatch, options):
+    calls = []
+    monkeypatch.setattr(prepare_cohort, "run", calls.append)
+    prepare(*options, "--out", tmp_path / "cohort.npz")
+    assert [arguments.out for arguments in calls] == [tmp_path / "cohort.npz"]
+
+
+def test_data_is_required(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        prepare("--out", tmp_path)
+    assert "required: --data" in capsys.readouterr().err
