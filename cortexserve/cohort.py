@@ -1,5 +1,6 @@
 """A cohort: connectomes in one convention, with what is known about each scan."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,29 +62,75 @@ class Cohort:
         )
 
 
-def read_cohort(paths: Path | Sequence[Path], phenotype: Path | None = None) -> Cohort:
-    """The cohort in a `.npz`."""
-    with np.load(paths if isinstance(paths, (str, Path)) else paths[0]) as file:
-        arrays = dict(file)
-    vectors = arrays.pop("X").astype(np.float32)
-    ids = [str(name) for name in arrays.pop("subject", range(1, len(vectors) + 1))]
-    sites: list[str | None] = [str(site) or None for site in arrays.pop("site", [])]
-    known = [arrays.pop(name, _unset()) for name in ("y", "n_timepoints", "mean_fd")]
-    if "sex" in arrays and arrays["sex"].dtype.kind != "U":
-        arrays["sex"] = np.where(arrays["sex"] == 1, "M", "F")
-    return Cohort(ids, vectors, [], [], known[0], sites, known[1], known[2], arrays)
+def concatenate(cohorts: Sequence[Cohort]) -> Cohort:
+    """One cohort of all the scans. A phenotype column that some lack is unknown for those."""
+    if len(cohorts) == 1:
+        return cohorts[0]
+    names = dict.fromkeys(name for cohort in cohorts for name in cohort.phenotype)
+    return Cohort(
+        [name for cohort in cohorts for name in cohort.ids],
+        np.concatenate([cohort.vectors for cohort in cohorts]),
+        [text for cohort in cohorts for text in cohort.read_as],
+        [flags for cohort in cohorts for flags in cohort.flags],
+        np.concatenate([cohort.labels for cohort in cohorts]),
+        [site for cohort in cohorts for site in cohort.sites],
+        np.concatenate([cohort.n_timepoints for cohort in cohorts]),
+        np.concatenate([cohort.mean_fd for cohort in cohorts]),
+        {name: _column(cohorts, name) for name in names},
+    )
 
 
-def write_cohort(path: Path, cohort: Cohort) -> None:
-    """Write the `.npz` that `read_cohort` and the trainer read."""
+def _column(cohorts: Sequence[Cohort], name: str) -> np.ndarray:
+    columns = [cohort.phenotype.get(name, np.full(len(cohort), np.nan)) for cohort in cohorts]
+    if any(column.dtype.kind == "U" for column in columns):
+        columns = [np.where(column != column, "", column.astype(str)) for column in columns]
+    return np.concatenate(columns)
+
+
+def read_cohort(
+    paths: Path | str | Sequence[Path | str], phenotype: Path | str | None = None, **options: Any
+) -> Cohort:
+    """The cohort in a cohort `.npz`, or in any files and folders that `read_connectomes` reads with `options`.
+
+    This is for training, where a subject must not be left out unnoticed: an unreadable file is an error, and
+    subjects and rows of `phenotype` that do not match are logged as a warning.
+    """
+    # The reader builds cohorts, so it imports this module.
+    from cortexserve.connectomes.phenotype import describe_mismatches, join_phenotype, read_phenotype
+    from cortexserve.connectomes.reader import read_connectomes
+
+    if phenotype is None:
+        return read_connectomes(paths, strict=True, **options)[0]
+    table = read_phenotype(phenotype)
+    joined = join_phenotype(
+        read_connectomes(paths, strict=True, exclude=[Path(phenotype)], **options)[0], table
+    )
+    for line in describe_mismatches(joined):
+        logging.getLogger(__name__).warning(line)
+    return joined.cohort
+
+
+def write_cohort(path: Path | str, cohort: Cohort) -> None:
+    """Write the `.npz` that `read_cohort` reads. `read_as` and `flags` are not kept: reading judges afresh."""
+    from cortexserve.connectomes.arrays import VARIABLES
+    from cortexserve.connectomes.columns import role_of
+
     arrays: dict[str, Any] = {
-        **cohort.phenotype,
         "X": cohort.vectors,
         "y": cohort.labels,
-        "site": np.array([site or "" for site in cohort.sites]),
-        "subject": np.array(cohort.ids),
+        "site": np.array([site or "" for site in cohort.sites], str),
+        "subject": np.array(cohort.ids, str),
         "n_timepoints": cohort.n_timepoints,
         "mean_fd": cohort.mean_fd,
     }
+    for name, column in cohort.phenotype.items():
+        # Under its own name such a column would be read back as something else, or be an option of `savez`.
+        taken = name in (*VARIABLES, "file", "allow_pickle") or role_of(name) not in (
+            None,
+            "age",
+            "sex",
+            "session",
+        )
+        arrays[f"phenotype_{name}" if taken else name] = column
     with replacing(Path(path)) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)

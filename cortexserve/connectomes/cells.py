@@ -1,0 +1,88 @@
+"""The rows of a delimited text file or a workbook, as text."""
+
+import csv
+import io
+import warnings
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from cortexserve.connectomes.limits import check_size, check_zip, parsing
+from cortexserve.errors import InputError
+
+MISSING = frozenset({"", "n/a", "na", "nan", "-nan", "null", "none", "#n/a", "<na>", ".", "-", "?"})
+SAMPLE_LINES = 12
+
+Row = tuple[int, list[str]]
+
+
+def read_rows(path: Path, limit: int) -> Iterator[Row]:
+    """Each row that is not empty, with its line number. Only one row is in memory at a time."""
+    is_workbook = path.suffix.lower() == ".xlsx"
+    with parsing("an .xlsx workbook" if is_workbook else "a table of text"):
+        for number, cells in _workbook_rows(path, limit) if is_workbook else _text_rows(path, limit):
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+
+
+def to_number(cell: str) -> float | None:
+    """The number in a cell, which may have a decimal comma; NaN if it is missing; None if it is text."""
+    cell = cell.strip()
+    if cell.lower() in MISSING:
+        return float("nan")
+    try:
+        # Python alone reads 1_2 as twelve.
+        return None if "_" in cell else float(cell.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return None
+
+
+def _text_rows(path: Path, limit: int) -> Iterator[Row]:
+    check_size(path.stat().st_size, limit)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            start = list(islice(file, SAMPLE_LINES))
+            while len(start) < 1000 and sum(line[0] not in "#\n" for line in start) < SAMPLE_LINES:
+                start.append(file.readline() or "\n")
+            lines = chain(start, file)
+            separator = _separator([line for line in start if line.strip() and line[0] != "#"])
+            if separator == " ":
+                lines = (line.replace("\t", " ").strip() + "\n" for line in lines)  # type: ignore[assignment]
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
+            for cells in reader:
+                yield reader.line_num, cells
+    except UnicodeDecodeError:
+        raise InputError("The file is not UTF-8 text. Save it as CSV UTF-8.", "unreadable_file") from None
+
+
+def _separator(lines: list[str]) -> str:
+    """The first separator that the last line shares with most others. A comma may also be a decimal mark."""
+    sample = "".join(line[:4000].rstrip("\n") + "\n" for line in lines)
+    for separator in "\t;|,":
+        widths = [len(cells) for cells in csv.reader(io.StringIO(sample), delimiter=separator)]
+        if widths and sum(width > 1 for width in widths) >= min(len(widths), max(2, len(widths) / 3)):
+            return separator
+    return next((separator for separator in "\t;," if separator in "".join(lines[-1:])), " ")
+
+
+def _workbook_rows(path: Path, limit: int) -> Iterator[Row]:
+    import openpyxl
+
+    check_zip(path, limit)
+    with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles that it leaves out.
+        workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    try:
+        cells = 0
+        for sheet in workbook.worksheets:
+            sheet.reset_dimensions()  # The declared size may be far beyond the cells in use.
+            rows = 0
+            for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+                # An empty cell takes no room in the file, but does here.
+                cells += len(row) + 1
+                check_size(8 * cells, limit)
+                rows += len(row) > 1
+                yield number, ["" if value is None else str(value) for value in row]
+            if rows:
+                return
+    finally:
+        workbook.close()
