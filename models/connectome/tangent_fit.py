@@ -1,0 +1,106 @@
+"""Fitting `tangent` to a cohort, with or without labels."""
+
+import numpy as np
+
+from cortexserve.atlas import atlas_for, parcel_count
+from cortexserve.cohort import Cohort
+from cortexserve.errors import InputError
+from models.connectome import offsets as site_offsets
+from models.connectome.base import Arrays
+from models.connectome.components import MOST_SUBJECTS, principal_components
+from models.connectome.networks import fill_edges
+from models.connectome.qc import prepare
+from models.connectome.reference import fit_reference
+from models.connectome.ridge import fit_score
+from models.connectome.splits import fold_numbers, rarer_label_count, slices, subject_numbers
+from models.connectome.tangent import Tangent
+from models.connectome.tangent_space import mean_matrix
+
+WIDTH = 256
+FEWEST_SUBJECTS, FEWEST_PER_LABEL = 6, 3
+SUBJECTS_FOR_MEAN, SUBJECTS_FOR_REFERENCE, MOST_FOR_REFERENCE = 200, 100, 1000
+
+
+def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int = WIDTH) -> Tangent:
+    """Fit everything on `cohort`. It has a score if each diagnosis has at least three subjects.
+
+    `offsets` says whom site offsets are estimated from; `check_offsets` tells whether that is sound.
+    """
+    if len(set(subject_numbers(cohort))) < FEWEST_SUBJECTS:
+        raise InputError(
+            f"tangent needs at least {FEWEST_SUBJECTS} different subjects to fit on. Add more, or use networks.",
+            "too_few_subjects",
+        )
+    atlas, mean = atlas_for(parcel_count(cohort.vectors.shape[1])), mean_edges(cohort.vectors)
+    scored = rarer_label_count(cohort) >= FEWEST_PER_LABEL
+    random = np.random.default_rng(seed)
+    sample = cohort.vectors[random.permutation(len(cohort))[:SUBJECTS_FOR_MEAN]]
+    matrix = mean_matrix(fill_edges(sample, mean, atlas)) if scored else None
+    untrained = Tangent(atlas, np.tile(mean, (1 + scored, 1)), np.empty((0, atlas.n_edges)), matrix)
+    features, missing = prepare(untrained, cohort.vectors)
+
+    folds = fold_numbers(cohort, seed=seed)
+    reference = _held_out_reference(features[:, :1], missing, cohort, folds, offsets, width, mean)
+    sites = site_offsets.fit_offsets(features, cohort, offsets)
+    site_offsets.remove_offsets(features, cohort.sites, sites)
+    reference |= control_centre(features, cohort.labels)
+    centre = site_offsets.mean_of(features, np.arange(len(cohort)))
+    features -= centre
+    weights = (
+        fit_score(features[:, 1], cohort.labels, folds, site_groups(cohort, offsets)) if scored else None
+    )
+    components = principal_components(features[random.permutation(len(cohort))[:MOST_SUBJECTS], 0], width)
+    model = Tangent(atlas, centre, components, matrix, weights)
+    model.sites, model.reference = sites, reference
+    return model
+
+
+def mean_edges(vectors: np.ndarray) -> np.ndarray:
+    """Each edge's mean where it was measured. An edge missing in everyone gets the mean of all edges."""
+    totals = sum(np.nansum(vectors[rows], axis=0, dtype=float) for rows in slices(len(vectors)))
+    counts = sum((~np.isnan(vectors[rows])).sum(axis=0) for rows in slices(len(vectors)))
+    overall = np.sum(totals) / max(1, np.sum(counts))
+    return np.where(counts, totals / np.maximum(counts, 1), overall).astype(np.float32)
+
+
+def control_centre(harmonised: np.ndarray, labels: np.ndarray) -> Arrays:
+    """The QC reference's entry for where a new site's reference group belongs."""
+    return {"controls": site_offsets.mean_of(harmonised, labels == 0)} if (labels == 0).any() else {}
+
+
+def site_groups(cohort: Cohort, offsets: str) -> np.ndarray:
+    """A number for each site whose mean leaves the features, and 0 for everyone else."""
+    groups = np.zeros(len(cohort), int)
+    for number, rows in enumerate(site_offsets.site_rows(cohort.sites).values(), 1):
+        if offsets == "all" and len(rows) >= site_offsets.FEWEST_FOR_OFFSET:
+            groups[rows] = number
+    return groups
+
+
+def _held_out_reference(
+    edges: np.ndarray,
+    missing: np.ndarray,
+    cohort: Cohort,
+    folds: np.ndarray,
+    offsets: str,
+    width: int,
+    mean: np.ndarray,
+) -> Arrays:
+    """Refit offsets and components without a fold and measure it, until enough subjects are measured."""
+    random = np.random.default_rng(0)
+    measured, residuals = np.empty(0, int), []
+    for fold in range(folds.max() + 1):
+        fitted = random.permutation(np.flatnonzero(folds != fold))[:MOST_SUBJECTS]
+        held = random.permutation(np.flatnonzero(folds == fold))[:MOST_FOR_REFERENCE]
+        training, unseen, part = edges[fitted], edges[held], cohort.take(fitted)
+        sites = site_offsets.fit_offsets(training, part, offsets)
+        site_offsets.remove_offsets(training, part.sites, sites)
+        site_offsets.remove_offsets(unseen, [cohort.sites[row] for row in held], sites)
+        centre = training[:, 0].mean(axis=0)
+        components = principal_components(training[:, 0] - centre, width)
+        deviations = unseen[:, 0] - centre
+        residuals.append(np.where(missing[held], np.nan, deviations - deviations @ components.T @ components))
+        measured = np.append(measured, held)
+        if len(measured) >= SUBJECTS_FOR_REFERENCE:
+            break
+    return fit_reference(mean, edges[measured, 0], np.vstack(residuals), cohort.n_timepoints[measured])
