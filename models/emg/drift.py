@@ -1,0 +1,129 @@
+"""Watching a session's input for dead, noisy and shifted units.
+
+It works on whole seconds, counted from the first bin, so its findings do not depend on how the bins were
+cut into requests, and a single bin costs one copy.
+"""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from models.emg.decoder import Calibration
+from models.emg.scaling import burst_threshold
+
+# Rates are compared over a window of nine blocks of five seconds.
+BLOCK_S, WINDOW_BLOCKS = 5, 9
+# A unit starts to count as moved at this |log ratio| of rates (35%), and counts in full at twice it (82%).
+MOVED = 0.3
+# Firing wanders over minutes without harm to decoding, so a small change counts only if it is sudden:
+# it is measured against a baseline that follows the rates with this time constant.
+BASELINE_S = 180
+SUDDEN_SHARE, GRADUAL_SHARE = 0.14, 0.4
+# The array has dropped out after this many seconds below this share of its usual spikes.
+DROPOUT_S, DROPOUT_SHARE = 2, 0.05
+# An array-wide burst is ignored for this many seconds.
+BURST_S = 10
+# A unit is silent once it has missed this many spikes, and noisy after two blocks at 3 × (its rate + 5 Hz).
+MISSED_SPIKES, NOISY_FACTOR, NOISY_HZ = 100, 3, 5
+# Spikes per second added to both sides of a ratio, so that rare spikes do not sway it.
+RATE_FLOOR = 0.3
+
+
+@dataclass(frozen=True)
+class Drift:
+    """`shift` is the share of the units, weighted by their reliability, whose rate has moved since the
+    calibration; it is None without one. Units are the rig's columns."""
+
+    recalibrate: bool = False
+    reason: str | None = None
+    shift: float | None = None
+    silent_units: tuple[int, ...] = ()
+    noisy_units: tuple[int, ...] = ()
+
+
+class DriftMonitor:
+    """Compares the firing with a calibration's. A checkpoint's pooled rates are no day's own, so an
+    uncalibrated session is watched for a dropout alone."""
+
+    def __init__(self, calibration: Calibration, calibrated: bool) -> None:
+        statistics, bin_size_s = calibration.statistics, calibration.layout.bin_size_s
+        self._calibration, self._calibrated = calibration, calibrated
+        self._second = np.zeros((max(1, round(1 / bin_size_s)), calibration.width), np.uint8)
+        self._filled = 0
+        self._usual = statistics.rate * len(self._second)
+        self._usual_total = float(self._usual.sum())
+        self._burst = burst_threshold(float(statistics.rate.sum()))
+        noise = (statistics.second_variance + self._usual + 0.5) / (self._usual + RATE_FLOOR) ** 2
+        self._weights = 1 / (noise + 0.1)
+        self._weights /= self._weights.sum()
+        self._baseline = self._usual.copy()
+        self._blocks = np.tile(self._usual, (WINDOW_BLOCKS, 1))
+        self._block = np.zeros_like(self._usual)
+        self._silent_s = np.zeros_like(self._usual)
+        self._seconds = self._dropout_s = self._burst_s = 0
+        self._moved = self.drift = Drift(shift=0.0 if calibrated else None)
+
+    def copy(self) -> "DriftMonitor":
+        return copy.deepcopy(self, {id(self._calibration): self._calibration})
+
+    def observe(self, spikes: np.ndarray) -> None:
+        """Take in counts (bins, width). `drift` is then up to date."""
+        taken = 0
+        while taken < len(spikes):
+            part = spikes[taken : taken + len(self._second) - self._filled]
+            self._second[self._filled : self._filled + len(part)] = part
+            self._filled += len(part)
+            taken += len(part)
+            if self._filled == len(self._second):
+                self._filled = 0
+                self._end_second(self._calibration.arrange(self._second))
+
+    def _end_second(self, spikes: np.ndarray) -> None:
+        totals = spikes.sum(axis=1)
+        dropped = totals.sum() < DROPOUT_SHARE * self._usual_total
+        self._dropout_s = self._dropout_s + 1 if dropped else 0
+        if self._dropout_s >= DROPOUT_S:
+            silent = self._columns(~spikes.any(axis=0) & (self._usual > 0))
+            reason = "Nearly all units are silent: check the connection, then recalibrate."
+            self.drift = Drift(True, reason, self._moved.shift, silent)
+            return
+        if self._calibrated and not dropped:
+            # A passing burst is left out, but one that lasts is a fault that must show.
+            calm = spikes[totals <= self._burst]
+            self._burst_s = self._burst_s + 1 if 2 * len(calm) < len(spikes) else 0
+            if 0 < self._burst_s <= BURST_S:
+                return
+            rates = (spikes if self._burst_s else calm).mean(axis=0) * len(spikes)
+            self._silent_s = np.where(rates > 0, 0, self._silent_s + 1)
+            self._block += rates / BLOCK_S
+            self._seconds += 1
+            if self._seconds % BLOCK_S == 0:
+                self._end_block()
+        self.drift = self._moved
+
+    def _end_block(self) -> None:
+        oldest = self._seconds // BLOCK_S % WINDOW_BLOCKS
+        # While a sudden change stands, the baseline must not learn it, or the advice would fade by itself.
+        if not self._moved.recalibrate:
+            self._baseline += (self._blocks[oldest] - self._baseline) * (BLOCK_S / BASELINE_S)
+        self._blocks[oldest], self._block = self._block, np.zeros_like(self._block)
+        rates, lately = self._blocks.mean(axis=0), self._blocks[[oldest, oldest - 1]].min(axis=0)
+        shift = self._share_moved(rates, self._usual)
+        sudden = min(shift, self._share_moved(rates, self._baseline))
+        moved = sudden > SUDDEN_SHARE or shift > GRADUAL_SHARE
+        self._moved = Drift(
+            recalibrate=moved,
+            reason="Many units fire at other rates than in the calibration: recalibrate." if moved else None,
+            shift=round(shift, 3),
+            silent_units=self._columns(self._silent_s * self._usual > MISSED_SPIKES),
+            noisy_units=self._columns(lately > NOISY_FACTOR * (self._usual + NOISY_HZ)),
+        )
+
+    def _share_moved(self, rates: np.ndarray, reference: np.ndarray) -> float:
+        change = np.abs(np.log((rates + RATE_FLOOR) / (reference + RATE_FLOOR)))
+        return float(np.clip(change / MOVED - 1, 0, 1) @ self._weights)
+
+    def _columns(self, chosen: np.ndarray) -> tuple[int, ...]:
+        columns = self._calibration.columns
+        return tuple(np.sort(np.flatnonzero(chosen) if columns is None else columns[chosen]).tolist())
