@@ -7,7 +7,7 @@ import numpy as np
 
 from cortexserve.connectomes.columns import plain, read_sexes, role_of
 from cortexserve.connectomes.content import Content
-from cortexserve.connectomes.limits import check_size, check_zip, parsing
+from cortexserve.connectomes.limits import MOST_SUBJECTS, check_size, check_zip, parsing
 from cortexserve.connectomes.matlab import read_mat
 from cortexserve.errors import InputError
 
@@ -90,9 +90,11 @@ def _choose(variables: dict[str, np.ndarray]) -> Content:
         content.kind = "vectors"
     others = {key: array for key, array in variables.items() if key != name and array.dtype.kind in "fiubU"}
     for key, array in list(others.items()):
-        if plain(key) in PARCEL_NAMES and array.dtype.kind == "U" and array.size in content.array.shape[-2:]:
-            if content.kind != "vectors" and len(set(array.ravel())) > 3:  # `labels` may also be diagnoses.
-                content.columns = others.pop(key).ravel().tolist()
+        fits = (
+            plain(key) in PARCEL_NAMES and array.dtype.kind == "U" and array.size in content.array.shape[-2:]
+        )
+        if fits and content.kind != "vectors" and len(set(array.ravel())) > 3:  # `labels` may be diagnoses.
+            content.columns = others.pop(key).ravel().tolist()
     if name == "Z":
         _trim_conn(content, others)
     else:
@@ -121,8 +123,9 @@ def _trim_conn(content: Content, variables: dict[str, np.ndarray]) -> None:
 
 
 def _facts(variables: dict[str, np.ndarray]) -> dict[str, list[str]]:
-    """Every list beside the data, as text. Those of another length than the subjects are dropped later."""
+    """Every list beside the data, as text."""
     lists = {name: array.ravel() for name, array in variables.items() if array.size in (1, *array.shape)}
+    lists = {name: array for name, array in lists.items() if array.size <= MOST_SUBJECTS}
     facts = {name: [str(item) for item in array.tolist()] for name, array in lists.items()}
     if "site_idx" in facts and "site" not in facts:  # The layout published with the Cortex model.
         site_names = {str(number): name for number, name in enumerate(facts.pop("site_names", []))}
@@ -130,5 +133,7 @@ def _facts(variables: dict[str, np.ndarray]) -> dict[str, list[str]]:
             site_names.get(number.removesuffix(".0"), number) for number in facts.pop("site_idx")
         ]
     if "sex" in facts:
-        facts["sex"] = read_sexes(facts["sex"], is_abide="y" in facts and lists["sex"].dtype.kind != "U").tolist()
+        facts["sex"] = read_sexes(
+            facts["sex"], is_abide="y" in facts and lists["sex"].dtype.kind != "U"
+        ).tolist()
     return facts

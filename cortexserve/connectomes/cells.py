@@ -11,6 +11,8 @@ from cortexserve.connectomes.limits import check_size, check_zip, parsing
 from cortexserve.errors import InputError
 
 MISSING = frozenset({"", "n/a", "na", "nan", "-nan", "null", "none", "#n/a", "<na>", ".", "-", "?"})
+MISSING |= {"#div/0!", "#value!", "#num!", "#ref!", "#null!"}
+SUMMARY_ROWS = {"total", "sum", "mean", "average"}
 SAMPLE_LINES = 12
 
 Row = tuple[int, list[str]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cortexserve.connectomes.cells import to_number
+from cortexserve.connectomes.cells import MISSING, to_number
 from cortexserve.errors import InputError
 
 # Names as `plain` gives them. Where a table has several of one role, the earliest here is used.
@@ -26,7 +26,7 @@ CONTROL = {"control", "controls", "ctrl", "ctl", "con", "td", "tdc", "tc", "hc",
 CONTROL |= {"typical", "neurotypical", "healthycontrol", "typicalcontrol", "typicallydeveloping", "nonasd"}
 YES_OR_NO = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 SEXES = {"m": "M", "male": "M", "man": "M", "boy": "M", "f": "F", "female": "F", "woman": "F", "girl": "F"}
-ABIDE_MISSING = -9999
+ABIDE_MISSING = re.compile(r"[-−]9[,.\s]?999([.,]0+)?")
 
 
 @dataclass
@@ -68,14 +68,20 @@ def interpret(columns: Mapping[str, Sequence[str]], count: int) -> Facts:
                 del rest[name]
             break
     if "site" in chosen:
-        facts.sites = [cell or None for cell in rest.pop(chosen["site"])]
+        spellings: dict[str, str] = {}  # NYU and nyu are one site.
+        facts.sites = [
+            spellings.setdefault(cell.casefold(), cell) or None for cell in rest.pop(chosen["site"])
+        ]
     for role in ("n_timepoints", "mean_fd"):
         if role in chosen:
             setattr(facts, role, _measure(chosen[role], rest.pop(chosen[role])))
     if "age" in chosen:
         # BIDS caps ages at "89+". Ranges such as 20-25 are no ages, but still worth having.
-        ages = _typed([cell.removesuffix("+") for cell in rest.pop(chosen["age"])])
-        facts.phenotype["age" if ages.dtype == float else "age_group"] = ages
+        ages = [cell.removesuffix("+") for cell in rest.pop(chosen["age"])]
+        if 2 * sum(to_number(cell) is None for cell in ages) > sum(map(bool, ages)):
+            facts.phenotype["age_group"] = _typed(ages)
+        else:
+            facts.phenotype["age"] = _measure(chosen["age"], ages)
     if "sex" in chosen:
         is_abide = any(plain(name) == "dxgroup" for name in columns)
         facts.phenotype["sex"] = read_sexes(rest.pop(chosen["sex"]), is_abide)
@@ -91,22 +97,27 @@ def read_sexes(cells: Sequence[str], is_abide: bool) -> np.ndarray:
 
 
 def _clean(cell: str) -> str:
-    number = to_number(cell)
-    return "" if number is not None and (np.isnan(number) or number == ABIDE_MISSING) else cell.strip()
+    cell = cell.strip()
+    return "" if cell.lower() in MISSING or ABIDE_MISSING.fullmatch(cell) else cell
 
 
 def _typed(cells: Sequence[str]) -> np.ndarray:
+    """Numbers if all are. Where every comma is as in 1,234, it may mark thousands, so the column stays text."""
     numbers = [to_number(cell) for cell in cells]
-    if None in numbers or np.isinf(np.array(numbers, float)).any():
+    commas = [bool(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell)) for cell in cells if "," in cell]
+    if None in numbers or np.isinf(np.array(numbers, float)).any() or (commas and all(commas)):
         return np.array([cell[:200] for cell in cells], str)  # Every cell takes the room of the longest.
     return np.array(numbers, float)
 
 
 def _measure(name: str, cells: Sequence[str]) -> np.ndarray:
-    numbers = _typed(cells)
-    if numbers.dtype != float or (numbers < 0).any():
-        raise InputError(f"The column {name} must hold numbers from 0, with n/a where one is unknown.")
-    return numbers
+    numbers = [to_number(cell) for cell in cells]
+    for row, number in enumerate(numbers, 1):
+        if number is None or number < 0 or number > 1e9:
+            raise InputError(
+                f"Row {row} of the column {name} must be a number from 0, or n/a if it is unknown."
+            )
+    return np.array(numbers, float)
 
 
 def _labels(name: str, cells: Sequence[str]) -> np.ndarray | None:

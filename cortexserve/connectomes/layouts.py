@@ -8,10 +8,10 @@ import numpy as np
 from cortexserve.atlas import SCHAEFER, Atlas, atlas_for, schaefer100, to_vectors, triangle_side
 from cortexserve.cohort import Cohort
 from cortexserve.connectomes import edges, names, orders
-from cortexserve.connectomes.columns import columns_for, interpret
+from cortexserve.connectomes.columns import columns_for, interpret, role_of
 from cortexserve.connectomes.content import Content
 from cortexserve.connectomes.conventions import standardise
-from cortexserve.connectomes.limits import MOST_PARCELS
+from cortexserve.connectomes.limits import MOST_PARCELS, MOST_SUBJECTS
 from cortexserve.connectomes.phenotype import with_facts
 from cortexserve.errors import InputError, LimitError
 
@@ -22,11 +22,17 @@ LONGEST_SCAN = 4000  # In time points. Only used to tell a column of edges from 
 def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | None, order: str) -> Cohort:
     """The subjects in one file. `name` is the id of a lone subject. Without `atlas`, the data's size decides."""
     content = _stacked(content, atlas)
+    if len(content.array) > MOST_SUBJECTS:
+        raise LimitError(f"The file has over {MOST_SUBJECTS:,} subjects. Split it into smaller files.")
     atlas = atlas or _atlas_of(content)
     array, note = content.array, ""
+    if content.columns and len(content.columns) != array.shape[-1]:
+        raise InputError("There must be one name for each column.", "wrong_shape")
     if content.kind == "vectors":
         if content.columns and atlas.name == SCHAEFER and (pairs := names.place_edges(content.columns)):
             array, order, note = _by_edge_names(array, *pairs), "upper", "; placed by edge names"
+        elif (numbers := names.numbers_of(content.columns or [])) and numbers != sorted(numbers):
+            array = array[:, np.argsort(numbers, kind="stable")]
     elif content.columns and (placement := names.place_parcels(tuple(content.columns), atlas)):
         array = _by_parcel_names(content, placement, atlas)
         if placement.by_name:
@@ -35,7 +41,7 @@ def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | No
                 note += f", leaving out {extra} other regions"
 
     count = len(array)
-    facts = {key: cells for key, cells in content.facts.items() if len(cells) == count}
+    facts = _facts_for(content.facts, count)
     ids = next((facts.pop(key) for key in columns_for("id", list(facts))), content.ids)
     ids = ids or ([name] if count == 1 else [f"{name}#{number}" for number in range(1, count + 1)])
     subjects: dict = {str(content.kind): array}
@@ -49,6 +55,18 @@ def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | No
     reason = "as the format states" if content.values else "as told"
     cohort.read_as = [text.replace("as told", reason) + note for text in cohort.read_as]
     return with_facts(cohort, interpret(facts, count), np.arange(count)) if facts else cohort
+
+
+def _facts_for(lists: dict[str, list[str]], count: int) -> dict[str, list[str]]:
+    """The lists that have a value for each subject. One site may stand for all."""
+    facts = {
+        key: cells * count if role_of(key) == "site" and len(cells) == 1 else cells
+        for key, cells in lists.items()
+    }
+    for key, cells in facts.items():
+        if count > 1 and len(cells) != count and role_of(key) in ("id", "diagnosis", "site"):
+            raise InputError(f"There are {count} subjects, but {key} has {len(cells)} values.", "wrong_shape")
+    return {key: cells for key, cells in facts.items() if len(cells) == count}
 
 
 def _stacked(content: Content, atlas: Atlas | None) -> Content:
@@ -125,10 +143,7 @@ def _kind_of(content: Content, atlas: Atlas | None, widths: tuple[int, ...]) -> 
     array = content.array
     height, width = array.shape
     if height == width and (width not in widths or edges.symmetric_edges(array) is not None):
-        # A time series may happen to be square. Anything else is refused later, as an asymmetric matrix.
-        has_diagonal = len(np.unique(array.diagonal())) <= 3
-        is_series = not (has_diagonal or content.rows) and edges.symmetric_edges(array) is None
-        return "timeseries" if is_series and width == 100 and _fits_schaefer(array) else "matrices"
+        return "timeseries" if _is_square_series(content) else "matrices"
     if content.columns and len(names.schaefer_names(content.columns[0])) == 2:
         return "vectors"
     if (width in widths and (atlas or width > 100)) or height == 1 or width > MOST_PARCELS:
@@ -144,28 +159,37 @@ def _kind_of(content: Content, atlas: Atlas | None, widths: tuple[int, ...]) -> 
             ".npz under the name vectors or timeseries.",
             "ambiguous_array",
         )
-    if (
-        content.rows
-        and content.columns
-        and {*content.rows} <= {*content.columns}
-        and not content.rows[0].isdigit()
-    ):
+    side = min(height, width)
+    both_named = names.is_schaefer100(content.rows or []) and names.is_schaefer100(content.columns or [])
+    if both_named or (side > 1 and edges.symmetric_edges(array[:side, :side]) is not None):
         raise InputError(
-            f"The matrix has {height} rows for its {width} columns. Is it cut short?", "wrong_shape"
-        )
-    if height < width and np.allclose(array[:, :height], array[:, :height].T, atol=1e-3, equal_nan=True):
-        raise InputError(
-            f"The matrix has {height} rows for its {width} columns. Is it cut short?", "wrong_shape"
+            f"The matrix has {height} rows for its {width} columns. Is it cut short, or more than one?",
+            "wrong_shape",
         )
     return "timeseries"
 
 
+def _is_square_series(content: Content) -> bool:
+    """Whether a square array is a time series by chance. Other asymmetric ones are refused as matrices."""
+    array = content.array
+    with np.errstate(all="ignore"):
+        mostly_symmetric = (np.abs(array - array.T) < edges.ROUNDING).mean() > 0.5
+    if mostly_symmetric or len(np.unique(array.diagonal())) <= 3:
+        return False
+    named = [names.is_schaefer100(labels or []) for labels in (content.rows, content.columns)]
+    if any(named):
+        return not all(named)
+    return len(array) == 100 and (_fits_schaefer(array) or _fits_schaefer(array.T))
+
+
 def _has_parcels_in_rows(content: Content, atlas: Atlas) -> bool:
     """Only names or geometry can show it: 100 rows may as well be 100 time points of another atlas."""
-    if content.rows and names.is_schaefer100(content.rows):
+    if names.is_schaefer100(content.rows or []):
         return True
-    height, width = content.array.shape
-    return atlas.name == SCHAEFER and height == 100 != width and _fits_schaefer(content.array.T)
+    array = content.array
+    if atlas.name != SCHAEFER or len(array) != 100 or names.is_schaefer100(content.columns or []):
+        return False
+    return not (array.shape[1] == 100 and _fits_schaefer(array)) and _fits_schaefer(array.T)
 
 
 def _fits_schaefer(series: np.ndarray) -> bool:
@@ -208,8 +232,6 @@ def _by_edge_names(vectors: np.ndarray, firsts: np.ndarray, seconds: np.ndarray)
 def _by_parcel_names(content: Content, placement: names.Placement, atlas: Atlas) -> np.ndarray:
     """The stack with a column, and for matrices a row, for each of the atlas's parcels; NaN where it has none."""
     array = content.array
-    if len(content.columns or []) != array.shape[-1]:
-        raise InputError("There must be one parcel name for each column.", "wrong_shape")
     if content.kind == "timeseries":
         placed = np.full((*array.shape[:2], atlas.n_parcels), np.nan)
         placed[..., placement.parcels] = array[..., placement.columns]
@@ -219,6 +241,8 @@ def _by_parcel_names(content: Content, placement: names.Placement, atlas: Atlas)
     rows = placement
     if content.rows and placement.by_name and names.is_schaefer100(content.rows):
         rows = names.place_parcels(tuple(content.rows), atlas) or placement
+        if set(rows.parcels) != set(placement.parcels):
+            raise InputError("The rows and the columns do not name the same parcels.", "wrong_shape")
     placed = np.full((len(array), atlas.n_parcels, atlas.n_parcels), np.nan)
     placed[:, rows.parcels[:, None], placement.parcels] = array[:, rows.columns[:, None], placement.columns]
     return placed

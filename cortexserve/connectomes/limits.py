@@ -9,6 +9,7 @@ from cortexserve.errors import CortexServeError, InputError, LimitError
 
 MOST_BYTES = 8 * 2**30
 MOST_PARCELS = 2000
+MOST_SUBJECTS = 100_000
 
 
 def check_size(size: int, limit: int) -> None:

@@ -34,7 +34,7 @@ def _namings() -> list[dict[str, int]]:
 
 def schaefer_names(label: str) -> list[str]:
     """The Schaefer names in a label, without what tools put around them, such as `atlas.7Networks_`."""
-    return SCHAEFER_NAME.findall(label.lower())
+    return SCHAEFER_NAME.findall(label.lower().replace(" ", "_").replace(".", "_"))
 
 
 def _match(names: Sequence[str]) -> np.ndarray | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cortexserve.cohort import Cohort
-from cortexserve.connectomes.cells import read_rows
+from cortexserve.connectomes.cells import SUMMARY_ROWS, read_rows
 from cortexserve.connectomes.columns import Facts, columns_for, interpret, plain, role_of
 from cortexserve.errors import CortexServeError, InputError
 
@@ -73,6 +73,7 @@ def _read_columns(path: Path, limit: int) -> dict[str, list[str]]:
     start = known.index(max(known))
     header = [name.lstrip("# ") for name in rows[start][1]]
     body = [(number, cells) for number, cells in rows[start + 1 :] if cells != rows[start][1]]
+    body = [(number, cells) for number, cells in body if cells[0].lower() not in SUMMARY_ROWS]
     if not body:
         raise InputError("The table has a header but no rows.")
     if all(len(cells) == len(header) + 1 for _, cells in body) and any(cells[-1] for _, cells in body):

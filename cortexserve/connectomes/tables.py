@@ -1,5 +1,7 @@
 """A table of numbers, with or without a title, a header and columns of ids."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -7,25 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from cortexserve.atlas import Atlas
-from cortexserve.connectomes.cells import Row, read_rows, to_number
+from cortexserve.connectomes.cells import SUMMARY_ROWS, Row, read_rows, to_number
 from cortexserve.connectomes.columns import plain, role_of
 from cortexserve.connectomes.content import Content
+from cortexserve.connectomes.names import schaefer_names
 from cortexserve.errors import InputError
 
-INDEX_NAMES = {
-    "",
-    "unnamed0",
-    "index",
-    "node",
-    "time",
-    "t",
-    "tr",
-    "volume",
-    "frame",
-    "timepoint",
-    "roi",
-    "parcel",
-}
+INDEX_NAMES = {"", "unnamed0", "index", "node", "roi", "parcel", "time", "t", "tr", "volume", "frame"}
 WIDE = 2000  # Wider rows are edges, for which float32 is enough; time series keep float64.
 
 
@@ -33,48 +23,61 @@ def read_table(path: Path, atlas: Atlas, limit: int) -> Content:
     """The table in a text file or workbook. `atlas` only helps to tell ids and padding from data."""
     header, rows = _split_header(read_rows(path, limit))
     first = next(rows)
-    if header is not None and len(header) == len(first[1]) - 1 and first[1][-1].strip():
+    if header and len(header) == len(first[1]) - 1 and first[1][-1].strip():
         header = ["", *header]  # R leaves out the name of the first column.
-    width = max(len(first[1]), len(header or []))
-    names = [*header, *[""] * (width - len(header))] if header else [""] * width
+    width = max(len(first[1]), len(header))
+    names = [*header, *[""] * (width - len(header))]
     widths = {atlas.n_parcels, atlas.n_edges, atlas.n_edges + atlas.n_parcels, atlas.n_parcels**2}
-    aside = {column for column, name in enumerate(names) if name and role_of(name)}
-    aside |= {column for column, cell in enumerate(first[1][:20]) if to_number(cell) is None}
-    array, texts = _read_numbers(chain([first], rows), width, aside, pad=path.suffix.lower() == ".xlsx")
+    named_apart = _named_apart(names)
+    # Ids may start as numbers and go on as text, so an extra first column is not parsed either.
+    if (not names[0] and header) or (not header and width - 1 in widths and first[1][-1].strip()):
+        named_apart.add(0)
+    textual = {column for column, cell in enumerate(first[1]) if to_number(cell) is None} - named_apart
+    aside = named_apart | textual
+    array, texts = _read_numbers(chain([first], rows), width, aside, ragged=path.suffix.lower() == ".xlsx")
+    for column in textual:
+        if 2 * sum(bool(cell) and to_number(cell) is not None for cell in texts[column]) >= len(array):
+            raise _not_a_number(first[0], column)
 
     kept = [column for column in range(width) if column not in aside]
     empty = np.isnan(array).all(axis=0)
     for end in (-1, 0):  # A trailing separator, or a margin in a spreadsheet.
         while len(kept) > 1 and len(kept) not in widths and empty[kept[end]] and not names[kept[end]]:
             kept.pop(end)
-    if len(kept) > 1 and _is_index(array[:, kept[0]], names[kept[0]] if header else None, len(kept), widths):
-        texts.setdefault(kept[0], [f"{value:.0f}" for value in array[:, kept[0]]])
-        aside.add(kept.pop(0))
+    if len(kept) > 1 and not names[kept[0]] and _is_index(array[:, kept[0]], len(kept), widths):
+        texts[kept[0]] = [f"{value:.0f}" for value in array[:, kept[0]]]
+        kept.pop(0)
     if not kept:
         raise InputError("The file holds no connectome, only facts about subjects.", "wrong_shape")
-    labelled = sorted(aside, key=lambda column: (role_of(names[column]) != "id", not names[column], column))
+
     content = Content(array[:, kept], [names[column] for column in kept] if header else None)
-    if labelled and role_of(names[labelled[0]]) in ("id", None):
-        content.rows = texts[labelled.pop(0)]
-    content.facts = {names[column]: texts[column] for column in labelled if names[column]}
+    filled = [column for column in sorted(texts) if any(texts[column])]
+    labels = [column for column in filled if role_of(names[column]) == "id"]
+    labels += [column for column in filled if plain(names[column]) in INDEX_NAMES]
+    labels += [column for column in filled if column in textual and not role_of(names[column])]
+    content.rows = texts[labels[0]] if labels else None
+    content.facts = {names[n]: texts[n] for n in filled if plain(names[n]) not in INDEX_NAMES}
     return content
 
 
-def _split_header(rows: Iterator[Row]) -> tuple[list[str] | None, Iterator[Row]]:
-    """The header, if there is one, and the rows of numbers. Titles and comments above them are dropped."""
-    above: list[list[str]] = []
+def _split_header(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
+    """The header, which may be empty, and the rows of numbers. Titles and comments above them are dropped."""
+    above: list[Row] = []
     for number, cells in rows:
         numbers = [to_number(cell) for cell in cells[:200] if cell.strip()]
-        is_comment = cells[0].lstrip().startswith("#") and cells[0].strip().lower() != "#n/a"
+        is_comment = cells[0].lstrip().startswith("#") and to_number(cells[0]) is None
         if is_comment or 2 * numbers.count(None) >= len(numbers) > 0 or _is_numbered_header(cells):
-            above.append([cell.strip() for cell in cells])
+            above = [*above[-100:], (number, [cell.strip() for cell in cells])]
             continue
-        for header in reversed(above):
+        body = [(number, cells)]
+        for place, (_, header) in reversed(list(enumerate(above))):
             if header[0] == "#" and len(header) > len(cells):
                 header = header[1:]
             if sum(map(bool, header)) >= max(2, 0.8 * sum(bool(cell.strip()) for cell in cells)):
-                return [header[0].lstrip("# "), *header[1:]], chain([(number, cells)], rows)
-        return None, chain([(number, cells)], rows)
+                # Below the header, a name with nothing beside it is a missing parcel or subject.
+                blank = [row for row in above[place + 1 :] if len(row[1]) > 1 and not any(row[1][1:])]
+                return [header[0].lstrip("# "), *header[1:]], chain(blank, body, rows)
+        return [], chain(body, rows)
     raise InputError("The file has no rows of numbers.", "wrong_shape")
 
 
@@ -87,38 +90,45 @@ def _is_numbered_header(cells: list[str]) -> bool:
     return max(numbers) <= 2 * len(numbers) or numbers == sorted(numbers)
 
 
+def _named_apart(names: list[str]) -> set[int]:
+    """The columns whose names show that they are no parcels or edges."""
+    apart = {n for n, name in enumerate(names) if name and (role_of(name) or plain(name) in INDEX_NAMES)}
+    if len(names) > WIDE:  # Thousands of edges are named by one pattern, which a column such as FIQ breaks.
+        patterns = ["edge" if len(schaefer_names(name)) == 2 else re.sub(r"\d+", "0", name) for name in names]
+        usual, count = Counter(patterns).most_common(1)[0]
+        if count > 0.9 * len(names):
+            apart |= {column for column, pattern in enumerate(patterns) if pattern not in (usual, "")}
+    return apart
+
+
 def _read_numbers(
-    rows: Iterator[Row], width: int, aside: set[int], pad: bool
+    rows: Iterator[Row], width: int, aside: set[int], ragged: bool
 ) -> tuple[np.ndarray, dict[int, list[str]]]:
-    """All columns as numbers, and those in `aside` as text. A first column found to be text joins `aside`."""
-    texts: dict[int, list[str]] = {column: [] for column in {0, *aside}}
-    parsed = []
+    """The columns in `aside` as text, and the rest as numbers. A workbook's rows end at their last value."""
+    texts: dict[int, list[str]] = {column: [] for column in aside}
+    parsed: list[np.ndarray] = []
     footnote = None
     for number, cells in rows:
-        if cells[0].lstrip().startswith("# "):
+        if parsed and (cells[0].lstrip().startswith("# ") or cells[0].strip().lower() in SUMMARY_ROWS):
             continue
-        if len(cells) < width and width > 2 and not pad and to_number(cells[0]) is None and len(cells) < 30:
+        is_prose = all(to_number(cell) is None for cell in cells if cell.strip())
+        if parsed and is_prose and (0 not in aside or (len(cells) < width and not ragged)):
             footnote = footnote or number  # Harmless unless more numbers follow.
             continue
-        if footnote or (len(cells) < width - 1 and not pad) or any(cell.strip() for cell in cells[width:]):
+        # A header may end in a separator that the rows lack.
+        shortest = width - (not parsed or bool(np.isnan(parsed[0][-1])))
+        if footnote or (len(cells) < shortest and not ragged) or any(cell.strip() for cell in cells[width:]):
             raise InputError(
-                f"Line {footnote or number} does not have the {width:,} cells of the other rows. Give every row "
-                "the same length, with n/a for a missing value.",
+                f"Line {footnote or number} does not have {width:,} cells of numbers like the rest. Give "
+                "every row the same length, with n/a for a missing value.",
                 "wrong_shape",
             )
-        if len(cells) == width - 1 and not pad and parsed and not np.isnan(parsed[0][-1]):
-            raise InputError(f"Line {number} lacks a cell. Write n/a for a missing value.", "wrong_shape")
         cells = [*cells[:width], *[""] * (width - len(cells))]
         for column, text in texts.items():
             text.append(cells[column].strip())
-        if width > 1 and to_number(cells[0]) is None and float(parsed[0][0] if parsed else 0).is_integer():
-            aside.add(0)
-        for column in aside:
             cells[column] = "nan"
         with np.errstate(over="ignore"):  # What overflows is refused later, as infinite.
             parsed.append(_numbers(cells, number).astype(np.float32 if width > WIDE else float))
-    if not parsed:
-        raise InputError("The rows of numbers are shorter than the header.", "wrong_shape")
     return np.array(parsed), texts
 
 
@@ -128,18 +138,22 @@ def _numbers(cells: list[str], line: int) -> np.ndarray:
     except ValueError:
         numbers = [to_number(cell) for cell in cells]
     if None in numbers:
-        raise InputError(
-            f"Line {line}, column {numbers.index(None) + 1} is not a number. Write numbers like -0.25, with n/a "
-            "for a missing value.",
-            "bad_values",
-        )
+        raise _not_a_number(line, numbers.index(None))
     return np.array(numbers)
 
 
-def _is_index(column: np.ndarray, name: str | None, width: int, widths: set[int]) -> bool:
-    """Whether a first column of numbers counts rows or names subjects."""
-    if name is not None:
-        return plain(name) in INDEX_NAMES
+def _not_a_number(line: int, column: int) -> InputError:
+    return InputError(
+        f"Line {line}, column {column + 1} is not a number. Write numbers like -0.25, with n/a for a missing "
+        "value.",
+        "bad_values",
+    )
+
+
+def _is_index(column: np.ndarray, width: int, widths: set[int]) -> bool:
+    """Whether an unnamed first column of numbers counts rows or names subjects."""
     if not np.isfinite(column).all() or (column % 1).any():
         return False
-    return width - 1 in widths or (len(column) > 3 and bool((np.diff(column) == 1).all()))
+    return width - 1 in widths or (
+        len(column) > 3 and bool((column[1:] == column[0] + np.arange(1, len(column))).all())
+    )
