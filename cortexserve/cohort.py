@@ -90,7 +90,7 @@ def _column(cohorts: Sequence[Cohort], name: str) -> np.ndarray:
 def read_cohort(
     paths: Path | str | Sequence[Path | str], phenotype: Path | str | None = None, **options: Any
 ) -> Cohort:
-    """The cohort in a cohort `.npz`, or in any files and folders that `read_connectomes` reads with `options`.
+    """The cohort in a cohort `.npz`, or in any files or folders that `read_connectomes` reads with `options`.
 
     This is for training, where a subject must not be left out unnoticed: an unreadable file is an error, and
     subjects and rows of `phenotype` that do not match are logged as a warning.
@@ -111,7 +111,7 @@ def read_cohort(
 
 
 def write_cohort(path: Path | str, cohort: Cohort) -> None:
-    """Write the `.npz` that `read_cohort` reads. `read_as` and `flags` are not kept: reading judges afresh."""
+    """Write the `.npz` that `read_cohort` reads. `read_as` and `flags` are made afresh on reading."""
     from cortexserve.connectomes.arrays import VARIABLES
     from cortexserve.connectomes.columns import role_of
 

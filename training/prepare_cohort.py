@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--phenotype", type=Path, metavar="TABLE", help="build a cohort from --data and this CSV, TSV or xlsx"
     )
-    add("--abide", action="store_true", help="download ABIDE I with nilearn (about 100 MB a subject)")
+    add("--abide", action="store_true", help="download ABIDE I with nilearn")
     add("--abide-folder", type=Path, metavar="DIR", help="where the download is kept (default: nilearn's)")
     add("--abide-subjects", type=int, metavar="N", help="download only the first N subjects")
     add("--values", choices=VALUES, help="Fisher z or r, where the files do not show it")
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Write the cohort to `--out`, which is an `.npz` or a folder for `cohort.npz`, and say what went into it."""
+    """Write the cohort to `--out`, an `.npz` or a folder for `cohort.npz`, and say what went into it."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -109,8 +109,9 @@ def _summary(cohort: Cohort) -> list[str]:
     lines += [f"Flagged: {name}: {', '.join(flags)}" for name, flags in flagged if flags]
     labels = cohort.labels
     lines.append(
-        f"{len(cohort):,} scans of {len(set(cohort.ids)):,} subjects, {parcel_count(cohort.vectors.shape[1])} "
-        f"parcels, {len(set(cohort.sites) - {None})} sites: {(labels == 1).sum():,} ASD, "
-        f"{(labels == 0).sum():,} controls, {np.isnan(labels).sum():,} unlabelled."
+        f"{len(cohort):,} scans of {len(set(cohort.ids)):,} subjects, "
+        f"{parcel_count(cohort.vectors.shape[1])} parcels, {len(set(cohort.sites) - {None})} sites: "
+        f"{(labels == 1).sum():,} ASD, {(labels == 0).sum():,} controls, "
+        f"{np.isnan(labels).sum():,} unlabelled."
     )
     return lines

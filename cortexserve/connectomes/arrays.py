@@ -79,7 +79,7 @@ def _choose(variables: dict[str, np.ndarray]) -> Content:
             return Content(np.array([numeric[name] for name in rivals]), ids=rivals)
         if len(rivals) != 1:
             raise InputError(
-                f"The file has {len(rivals) or 'no'} arrays of numbers that could be the connectomes. Name the "
+                f"The file has {len(rivals) or 'no'} arrays that could be the connectomes. Name the "
                 "right one vectors, matrices or timeseries.",
                 "ambiguous_array" if rivals else "wrong_shape",
             )

@@ -11,7 +11,7 @@ from cortexserve.errors import InputError
 
 # Names as `plain` gives them. Where a table has several of one role, the earliest here is used.
 ROLES = {
-    "id": "participantid subid subjectid subject participant subjid subj sub srcsubjectid id ids scanid fileid",
+    "id": "participantid subid subjectid subject participant subjid subj sub srcsubjectid id ids fileid",
     "diagnosis": "dxgroup diagnosis dx asd isasd autism y label diagnosticgroup researchgroup group",
     "site": "site siteid sitename sites centre center",
     "age": "age ageatscan ageyears ageinyears",
@@ -55,7 +55,7 @@ def columns_for(role: str, names: Sequence[str]) -> list[str]:
 
 
 def interpret(columns: Mapping[str, Sequence[str]], count: int) -> Facts:
-    """Diagnosis, site, scan length and motion; `age` and `sex`; and all other columns under their own names."""
+    """Diagnosis, site, scan length and motion; `age` and `sex`; and other columns under their own names."""
     rest = {name: [_clean(cell) for cell in cells] for name, cells in columns.items()}
     chosen = {role: names[0] for role in ROLES if (names := columns_for(role, list(rest)))}
     unknown = np.full(count, np.nan)
@@ -90,7 +90,7 @@ def interpret(columns: Mapping[str, Sequence[str]], count: int) -> Facts:
 
 
 def read_sexes(cells: Sequence[str], is_abide: bool) -> np.ndarray:
-    """M and F. Numbers stay as they are, unless they are ABIDE's 1 and 2: other studies code them otherwise."""
+    """M and F. Numbers stay, unless they are ABIDE's 1 and 2: other studies code them otherwise."""
     codes = [cell.removesuffix(".0") for cell in cells]
     known = SEXES | ({"1": "M", "2": "F"} if is_abide and "0" not in codes else {})
     return np.array([known.get(code.lower(), code) for code in codes], str)
@@ -102,7 +102,7 @@ def _clean(cell: str) -> str:
 
 
 def _typed(cells: Sequence[str]) -> np.ndarray:
-    """Numbers if all are. Where every comma is as in 1,234, it may mark thousands, so the column stays text."""
+    """Numbers if all are. If every comma is as in 1,234, it may mark thousands, so they stay text."""
     numbers = [to_number(cell) for cell in cells]
     commas = [bool(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell)) for cell in cells if "," in cell]
     if None in numbers or np.isinf(np.array(numbers, float)).any() or (commas and all(commas)):
@@ -139,7 +139,8 @@ def _labels(name: str, cells: Sequence[str]) -> np.ndarray | None:
     elif column != "dxgroup" and not column.endswith("group") and codes <= {0, 1}:
         return numbers
     raise InputError(
-        f"The column {name} does not show which code means ASD. Write ASD and control in it, or name it DX_GROUP "
-        "(1 is ASD, 2 is control) or asd (1 is ASD, 0 is control). If it is no diagnosis, give it another name.",
+        f"The column {name} does not show which code means ASD. Write ASD and control in it, or name it "
+        "DX_GROUP (1 is ASD, 2 is control) or asd (1 is ASD, 0 is control). If it is no diagnosis, give it "
+        "another name.",
         "ambiguous_diagnosis",
     )

@@ -9,8 +9,9 @@ import numpy as np
 class Content:
     """An array of numbers, and what its file says about it.
 
-    `columns` and `rows` are labels: parcels, edges or subjects. `kind` is "vectors", "matrices" or "timeseries",
-    and `values` is "r" or "z", where the format states them. `facts` are further columns, one value a subject.
+    `columns` and `rows` are labels: parcels, edges or subjects. `kind` is "vectors", "matrices" or
+    "timeseries", and `values` is "r" or "z", where the format states them. `facts` are further columns, with
+    one value for each subject.
     """
 
     array: np.ndarray

@@ -85,7 +85,7 @@ def standardise(
                 else:
                     block[place] = _from_timeseries(array, atlas, cohort, row)
         _put_in_order(block, rows, walks, cohort, atlas, vectors is not None)
-        for place in np.flatnonzero(~(np.abs(block) > 0).all(axis=1)):
+        for place in np.flatnonzero(~(np.abs(block) > 0).all(axis=1)).tolist():
             with _naming_subject(rows[place]):
                 _mark_gaps(block[place], atlas, cohort, rows[place])
         blocks.append(block)
@@ -210,8 +210,8 @@ def _put_in_order(
 def _mark_gaps(vector: np.ndarray, atlas: Atlas, cohort: Cohort, row: int) -> None:
     """Flag and name missing parcels. A parcel of zeros is one too, and becomes NaN in place."""
     unknown = np.isnan(vector)
-    missing = to_matrices(unknown, True).all(axis=1)
-    flat = to_matrices(unknown | (vector == 0), True).all(axis=1) & ~missing
+    missing = _whole_parcels(unknown)
+    flat = _whole_parcels(unknown | (vector == 0)) & ~missing
     if unknown.mean() > MOST_MISSING:
         raise InputError(
             f"{unknown.mean():.1%} of its edges are missing ({missing.sum()} whole parcels), and at most "
@@ -229,13 +229,18 @@ def _mark_gaps(vector: np.ndarray, atlas: Atlas, cohort: Cohort, row: int) -> No
         if "flat_parcel" not in flags:
             flags.append("flat_parcel")
         blanked = unknown | to_vectors(flat[:, None] | flat)
-        # Past the limit no model could fill them in. Such a scan is what QC is for, so it is kept and flagged.
+        # No model fills in more than the limit. But such a scan is what QC is for, so it is kept.
         fillable = blanked.mean() <= MOST_MISSING
         if fillable:
             vector[blanked] = np.nan
         outcome = "taken as missing" if fillable else "too many to fill in"
         notes.append(f"parcels of zeros, {outcome}: {_names(atlas, flat)}")
     cohort.read_as[row] = "; ".join(notes)
+
+
+def _whole_parcels(marked: np.ndarray) -> np.ndarray:
+    """Which parcels have all their edges marked."""
+    return np.asarray(to_matrices(marked, True).all(axis=1))
 
 
 def _names(atlas: Atlas, chosen: np.ndarray) -> str:

@@ -1,7 +1,7 @@
 """Finding the scans among files and folders, such as a pipeline's derivatives.
 
-A pipeline writes each run many times over: several atlases and spaces, as a matrix, a time series and an image.
-One file is chosen for each run, and the runs of one subject, session and task form one scan.
+A pipeline writes each run many times over: several atlases and spaces, as a matrix, a time series and an
+image. One file is chosen for each run, and the runs of one subject, session and task form one scan.
 """
 
 import re
@@ -26,9 +26,10 @@ SKIPPED_FOLDERS = {
     "__MACOSX",
 }
 RUN_ENTITIES = ("sub", "ses", "task", "acq", "ce", "rec", "dir", "run", "echo")
+COPY_ENTITIES = ("seg", "atlas", "space", "cohort", "res", "den", "stat", "meas", "measure", "desc")
 SUFFIX_RANKS = {"relmat": 0, "conmat": 0, "connectivity": 0, "timeseries": 1, "bold": 2}
 BY_PRODUCT = re.compile(
-    r"^(participants|ROI_OrderKey.*|ROI_CenterOfMass.*)$|(^|_)confounds(_|$)|desc-confounds|^(sub|tpl|atlas|seg)-.*_("
+    r"^(participants|ROI_OrderKey.*|ROI_CenterOfMass.*)$|_confounds$|desc-confounds_|^(sub|tpl|atlas|seg)-.*_("
     r"motion|outliers|design|qc|dseg|probseg|morph|events|scans|sessions|coverage|reho|alff|mixing|physio|boldmap|"
     r"boldref|sbref|mask|T1w|T2w|xfm|components|metrics)$|\.(dtseries|ptseries|pconn|[dp]scalar|dlabel)$"
 )
@@ -45,7 +46,7 @@ DPABI_FORMATS = {
 
 @dataclass
 class Run:
-    """A file to read, what its name says it holds, its companion files by kind, and any reason to refuse it."""
+    """A file to read, what its name says it holds, its companions by kind, and any reason to refuse it."""
 
     path: Path
     kind: str | None = None
@@ -97,7 +98,13 @@ def _is_by_product(path: Path) -> bool:
 
 
 def _is_derivative(path: Path) -> bool:
-    return path.name.startswith("sub-") and _suffix(path) in SUFFIX_RANKS
+    """Only a name understood in full: `sub-01_pre_timeseries` is no copy of `sub-01_post_timeseries`."""
+    keys = {word.partition("-")[0] for word in stem(path).split("_")[:-1]}
+    return (
+        path.name.startswith("sub-")
+        and _suffix(path) in SUFFIX_RANKS
+        and keys <= {*RUN_ENTITIES, *COPY_ENTITIES}
+    )
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -195,7 +202,7 @@ def _companions(folders: set[Path]) -> dict[tuple, dict[str, Path]]:
     found: dict[tuple, dict[str, Path]] = defaultdict(dict)
     for folder in folders:
         for path in sorted(folder.iterdir()) if folder.is_dir() else []:
-            if path.suffix in (".tsv", ".csv") and "confounds" in path.name:
+            if path.suffix in (".tsv", ".csv") and "confounds" in path.name and _is_by_product(path):
                 found[_run_key(path)]["confounds"] = path
             elif path.suffix in (".tsv", ".csv") and _suffix(path) in ("motion", "outliers", "qc"):
                 found[_run_key(path)][_suffix(path)] = path
@@ -220,7 +227,9 @@ def _rank(path: Path) -> tuple[int, ...]:
 
 
 def _is_pearson(path: Path) -> bool:
-    measure = entities(path).get("stat") or entities(path).get("meas") or "pearson"
+    measure = (
+        entities(path).get("stat") or entities(path).get("meas") or entities(path).get("measure") or "pearson"
+    )
     return _suffix(path) == "timeseries" or measure.lower().startswith(("pearson", "correlation"))
 
 

@@ -20,7 +20,7 @@ def fisher_z(edges: np.ndarray, values: str) -> np.ndarray:
     largest = np.fmax.reduce(np.abs(edges), axis=None, initial=0)
     if largest > LARGEST_Z:
         raise InputError(
-            f"an edge is infinite or beyond ±{LARGEST_Z}, so it is neither r nor Fisher z. Give correlations, "
+            f"an edge is infinite or beyond ±{LARGEST_Z}, so it is neither r nor z. Give correlations, "
             "with null or NaN for a missing edge.",
             "bad_values",
         )
@@ -107,8 +107,8 @@ def _may_be_covariance(matrix: np.ndarray) -> bool:
 def from_timeseries(series: np.ndarray) -> tuple[np.ndarray, int, bool]:
     """Pearson's r of time × parcels as z; the time points used; and whether a parcel was flat.
 
-    A parcel that is flat, or missing for most of the scan, gets NaN edges. Time points with a gap in any other
-    parcel, such as censored volumes, are left out.
+    A parcel that is flat, or missing for most of the scan, gets NaN edges. Time points with a gap in any
+    other parcel, such as censored volumes, are left out.
     """
     series = series.astype(float)
     if (np.abs(series) > LARGEST_SIGNAL).any():

@@ -88,7 +88,7 @@ def read_image(
     covered = ~np.isnan(series[0])
     if 2 * covered.sum() < len(covered):
         raise InputError(
-            f"The image does not overlap the atlas: it has signal in {covered.sum()} of {len(covered)} parcels. "
+            f"The image does not overlap the atlas: {covered.sum()} of {len(covered)} parcels have signal. "
             "Register it to MNI space first, for example with fMRIPrep.",
             "no_overlap",
         )
@@ -134,7 +134,7 @@ def _repetition_time(header: Any, path: Path) -> float:
 
 
 def _parcel_means(image: Any, atlas: ParcelImage) -> np.ndarray:
-    """Time × parcels, as nilearn's masker gives it, but a few volumes at a time and NaN for an uncovered parcel."""
+    """Time × parcels, as nilearn's masker gives it, but in bounded memory and NaN if uncovered."""
     from nibabel.affines import apply_affine
     from nilearn.image import resample_img
     from scipy import sparse

@@ -20,7 +20,7 @@ LONGEST_SCAN = 4000  # In time points. Only used to tell a column of edges from 
 
 
 def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | None, order: str) -> Cohort:
-    """The subjects in one file. `name` is the id of a lone subject. Without `atlas`, the data's size decides."""
+    """The subjects in one file. `name` is the id of a lone subject. Without `atlas`, the size decides."""
     content = _stacked(content, atlas)
     if len(content.array) > MOST_SUBJECTS:
         raise LimitError(f"The file has over {MOST_SUBJECTS:,} subjects. Split it into smaller files.")
@@ -155,7 +155,7 @@ def _kind_of(content: Content, atlas: Atlas | None, widths: tuple[int, ...]) -> 
         if height < edges.FEWEST_TIMEPOINTS or width > 1000 or content.facts:
             return "vectors"
         raise InputError(
-            f"{height:,} rows of {width:,} values may be subjects' vectors or one time series. Save them in an "
+            f"{height:,} rows of {width:,} values may be vectors or one time series. Save them in an "
             ".npz under the name vectors or timeseries.",
             "ambiguous_array",
         )
@@ -230,7 +230,7 @@ def _by_edge_names(vectors: np.ndarray, firsts: np.ndarray, seconds: np.ndarray)
 
 
 def _by_parcel_names(content: Content, placement: names.Placement, atlas: Atlas) -> np.ndarray:
-    """The stack with a column, and for matrices a row, for each of the atlas's parcels; NaN where it has none."""
+    """The stack with a column, and for matrices a row, for each of the atlas's parcels; NaN if absent."""
     array = content.array
     if content.kind == "timeseries":
         placed = np.full((*array.shape[:2], atlas.n_parcels), np.nan)

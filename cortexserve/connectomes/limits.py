@@ -14,9 +14,7 @@ MOST_SUBJECTS = 100_000
 
 def check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise LimitError(
-            f"The file unpacks to more than the limit of {limit / 2**20:,.4g} MiB. Split it into smaller files."
-        )
+        raise LimitError(f"The file unpacks to more than the limit of {limit / 2**20:,.4g} MiB. Split it up.")
 
 
 def check_zip(path: Path, limit: int) -> None:
@@ -27,7 +25,7 @@ def check_zip(path: Path, limit: int) -> None:
 
 @contextmanager
 def parsing(kind: str) -> Iterator[None]:
-    """Turn whatever a library raises on a damaged file into an InputError. None of them documents the types."""
+    """Turn whatever a library raises on a damaged file into an InputError. Their types are not documented."""
     try:
         yield
     except CortexServeError:

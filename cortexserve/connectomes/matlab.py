@@ -1,7 +1,7 @@
 """The arrays and lists of names in a `.mat` file.
 
-scipy trusts the sizes and type codes in a file: a wrong one exhausts memory or ends the process. So the file's
-structure is checked first, and scipy is given only the variables that passed.
+scipy trusts the sizes and type codes in a file: a wrong one exhausts memory or ends the process. So the
+file's structure is checked first, and scipy is given only the variables that passed.
 """
 
 import io
@@ -25,7 +25,7 @@ DEEPEST = 3
 
 
 def read_mat(path: Path, limit: int) -> dict[str, np.ndarray]:
-    """Numeric variables, and text ones as flat arrays of strings. Structs, objects and the like are left out."""
+    """Numeric variables, and text ones as flat arrays of strings. Structs and objects are left out."""
     from scipy.io import loadmat
 
     with parsing("a MATLAB file"):

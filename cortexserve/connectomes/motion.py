@@ -41,7 +41,7 @@ def read_confounds(path: Path, volumes: int, limit: int) -> tuple[np.ndarray, in
     regressors = np.column_stack([columns[name] for name in names])
     if len(regressors) != volumes or (np.abs(regressors) > 1e15).any():
         raise InputError(
-            f"{path.name} must have a row of finite numbers for each of the image's {volumes} volumes, and has "
+            f"{path.name} must have a row of finite numbers for each of the {volumes} volumes, and has "
             f"{len(regressors)} rows. Give the confounds of this run, or use --no-confounds.",
             "bad_confounds",
         )

@@ -66,7 +66,7 @@ def place_parcels(labels: tuple[str, ...], atlas: Atlas) -> Placement | None:
         parcels = _match([name for _, name in found])
         if parcels is None or len(set(parcels)) < len(parcels):
             raise InputError(
-                f"The file has {len(found)} Schaefer parcel names that are not those of Schaefer-100, each once. "
+                f"The file has {len(found)} Schaefer names that are not those of Schaefer-100, each once. "
                 "Use Schaefer-100, which XCP-D calls 4S156Parcels.",
                 "wrong_atlas",
             )
@@ -76,7 +76,7 @@ def place_parcels(labels: tuple[str, ...], atlas: Atlas) -> Placement | None:
     numbers = numbers_of([labels[column] for column in columns])
     if numbers is None and atlas.name == SCHAEFER:
         raise InputError(
-            f"The {len(labels)} parcel names, such as {labels[len(labels) // 2][:30]!r}, are of another atlas. "
+            f"The parcel names, such as {labels[len(labels) // 2][:30]!r}, are of another atlas. "
             "Use Schaefer-100, whose names are like LH_Vis_1.",
             "wrong_atlas",
         )

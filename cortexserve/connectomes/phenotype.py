@@ -115,14 +115,14 @@ def _keys_within(name: str) -> set[str]:
 def join_phenotype(cohort: Cohort, table: Phenotype) -> Joined:
     """A cohort with the table's facts, the ids of rows that match no subject, and the subjects with no row.
 
-    What the table knows replaces what the cohort held, but for scan length and motion, which belong to a scan.
+    What the table knows replaces what the cohort held, except a scan's own length and motion.
     Scans that match one row take that row's id, so that cross-validation keeps them together.
     """
     if table.ids is None:
         if len(table.facts.labels) != len(cohort) or not all(map(_is_numbered_row, cohort.ids)):
             raise InputError("The phenotype table has no id column. Name it participant_id or SUB_ID.")
         return Joined(with_facts(cohort, table.facts, np.arange(len(cohort))), [], [])
-    index = defaultdict(list)
+    index: dict[str, list[int]] = defaultdict(list)
     for names in (table.ids, table.file_ids):
         for row, name in enumerate(names):
             if name and name != "no_filename" and row not in index[subject_key(name)]:
@@ -133,7 +133,7 @@ def join_phenotype(cohort: Cohort, table: Phenotype) -> Joined:
     )
     if (rows < 0).all():
         raise InputError(
-            f"No row of the phenotype table matches a subject: its ids are like {table.ids[0][:40]!r}, and the "
+            f"No row of the table matches a subject: its ids are like {table.ids[0][:40]!r}, and the "
             f"subjects' like {cohort.ids[0][:60]!r}. Name the files, or the rows, so that they agree.",
             "no_match",
         )
@@ -187,7 +187,7 @@ def _row_of(name: str, session: str, table: Phenotype, index: Mapping[str, list[
         ] or rows
     if any(not _same(table.facts, rows[0], row) for row in rows[1:]):
         raise InputError(
-            f"The subject {name[:60]} matches {len(rows)} rows of the phenotype table that differ. Keep one row "
+            f"The subject {name[:60]} matches {len(rows)} phenotype rows that differ. Keep one row "
             "for each subject, or tell them apart in a session column.",
             "ambiguous_phenotype",
         )
@@ -195,7 +195,7 @@ def _row_of(name: str, session: str, table: Phenotype, index: Mapping[str, list[
 
 
 def _same(facts: Facts, first: int, second: int) -> bool:
-    columns = [facts.labels, facts.sites, facts.n_timepoints, facts.mean_fd, *facts.phenotype.values()]
+    columns: list = [facts.labels, facts.sites, facts.n_timepoints, facts.mean_fd, *facts.phenotype.values()]
     return all(str(column[first]) == str(column[second]) for column in columns)  # As text, NaN equals NaN.
 
 

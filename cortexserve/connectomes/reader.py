@@ -66,8 +66,8 @@ def read_connectomes(
 ) -> tuple[Cohort, list[Unreadable]]:
     """The connectomes in files and folders, and the files that could not be read, each with its reason.
 
-    Without `atlas`, the number of parcels is the one that most subjects have. `values` and `order` are those of
-    `standardise`. `atlas_image`, `tr` and `confounds` apply to NIfTI images. `progress(done, total)` is called
+    Without `atlas`, the number of parcels is the one that most subjects have. `values` and `order` are as in
+    `standardise`. `atlas_image`, `tr` and `confounds` apply to images. `progress(done, total)` is called
     after each scan. `limit` is the most bytes that one file may unpack to, and `exclude` names files to pass
     over, such as the phenotype table. A file's error is raised if `strict` is set or no file could be read.
     """
@@ -191,7 +191,7 @@ def _combined(runs: list[tuple[Path, Cohort]]) -> list[tuple[Path, Cohort]]:
     scan.vectors = mean.vectors
     scan.n_timepoints[0] = stack.n_timepoints.sum()
     scan.mean_fd[:] = _weighted_mean(stack.mean_fd[:, None], weights)
-    # A parcel that one run lacks is not missing if another has it, but a run in no known order spoils the mean.
+    # Another run makes up for a missing parcel, but a run in no known order spoils the mean.
     doubts = [flag for flags in stack.flags for flag in flags if flag == "unknown_order"]
     scan.flags = [list(dict.fromkeys(mean.flags[0] + doubts))]
     scan.read_as = [f"mean of {len(stack)} runs: " + " | ".join(dict.fromkeys(stack.read_as))]

@@ -69,7 +69,7 @@ def simulate_cohort(
         )
         covariance = shared + signals @ signals.T + labels[row] * diagnosis + 0.5 * mean_fd[row] * nearness
         series = np.linalg.cholesky(covariance) @ generator.standard_normal((parcels, lengths[row]))
-        vectors[row] = np.arctanh(to_vectors(np.corrcoef(series)))
+        vectors[row] = np.arctanh(to_vectors(np.asarray(np.corrcoef(series))))
 
     return Cohort(
         ids=[f"sub-{number:04d}" for number in range(1, subjects + 1)],

@@ -276,6 +276,30 @@ def test_conn_with_several_subjects(tmp_path):
     np.testing.assert_array_equal(read(tmp_path).vectors, THREE)
 
 
+def test_names_outside_bids_are_never_merged(tmp_path):
+    for subject, visit in enumerate(("pre", "post", "visit-3")):
+        write_table(tmp_path / f"sub-01_{visit}_connectivity.csv", r_matrix(subject))
+    cohort = read(tmp_path)
+    assert cohort.ids == ["sub-01"] * 3
+    np.testing.assert_allclose(cohort.vectors, THREE[[1, 0, 2]], atol=1e-5)
+
+
+def test_a_spreadsheets_remarks_and_totals_are_no_data(tmp_path):
+    table = pd.DataFrame(THREE, IDS).add_prefix("edge").sort_index(axis=1)
+    table.loc["Total"] = table.sum()
+    table.assign(remarks="checked").to_csv(tmp_path / "a.csv")
+    cohort = read(tmp_path)
+    assert (cohort.ids, list(cohort.phenotype["remarks"])) == (IDS, ["checked"] * 3)
+    np.testing.assert_allclose(cohort.vectors, THREE, atol=1e-6)
+
+
+def test_a_word_in_the_first_row_does_not_cost_a_parcel(tmp_path):
+    path = write_table(tmp_path / "a.csv", series_of(), NAMES)
+    with_text(path, change=lambda text: text.replace("\n", "\nabout ", 1))
+    with pytest.raises(InputError, match="Line 2, column 1 is not a number"):
+        read(path)
+
+
 def test_folders_tell_subjects_apart(tmp_path):
     for name in ("a/sub-01/sub-01_relmat.tsv", "b/sub-01/sub-01_relmat.tsv", "c/x/fc.csv", "c/y/fc.csv"):
         write_table(tmp_path / name, r_matrix())

@@ -36,6 +36,7 @@ def assert_is_the_two_subjects(cohort):
         ABIDE.replace(",", " , ").replace("\n", "\r\n\r\n"),
         "\ufeffOur subjects,,\n,,\n" + ABIDE + ",,,\n",
         ABIDE + ABIDE,
+        ABIDE.replace("-9999", '"-9,999"') + "Total,,3,64.9,3,\n",
     ],
 )
 def test_tables_as_people_save_them(join, text):
@@ -108,12 +109,13 @@ def test_only_abides_sex_codes_are_translated(join):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (ABIDE + "007,NYU,1,9.5,2,101\n7,NYU,1,9.5,2,101\n", "2 rows|3 rows"),
+        (ABIDE + "007,NYU,1,9.5,2,101\n7,NYU,1,9.5,2,101\n", "2 phenotype rows"),
         (ABIDE + "8,New York, NY,1,9.5,2,101\n", "Line 4"),
         ("id,age,age\n7,1,2\n", "Two different columns"),
         ("id,age\n", "header"),
         ("a,b\n1,2\n", "header"),
         ("id,age\n8,1\n", "No row"),
+        ("id,age\n7,9\n8,about 9\n", "Row 2 of the column age"),
     ],
 )
 def test_refusals(join, text, message):
