@@ -54,10 +54,19 @@ def read_table(path: Path, atlas: Atlas, limit: int) -> Content:
     filled = [column for column in sorted(texts) if any(texts[column])]
     labels = [column for column in filled if role_of(names[column]) == "id"]
     labels += [column for column in filled if plain(names[column]) in INDEX_NAMES]
-    labels += [column for column in filled if column in textual and not role_of(names[column])]
+    labels += [n for n in filled if not role_of(names[n]) and _may_be_ids(texts[n], is_first=n == 0)]
     content.rows = texts[labels[0]] if labels else None
-    content.facts = {names[n]: texts[n] for n in filled if plain(names[n]) not in INDEX_NAMES}
+    facts = [n for n in filled if n not in labels[:1] and plain(names[n]) not in INDEX_NAMES]
+    content.facts = {names[column]: texts[column] for column in facts}
     return content
+
+
+def _may_be_ids(cells: list[str], is_first: bool) -> bool:
+    """Whether a column of unknown name tells the rows apart. The first may repeat a subject."""
+    are_text = any(to_number(cell) is None for cell in cells)
+    if is_first:
+        return (are_text or all(cell.isdecimal() for cell in cells)) and 2 * len(set(cells)) >= len(cells)
+    return are_text and len(set(cells)) == len(cells)
 
 
 def _split_header(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
@@ -83,6 +92,8 @@ def _split_header(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
 
 def _is_numbered_header(cells: list[str]) -> bool:
     """Parcel numbers, as pandas, ABIDE and giga_connectome write them: small, whole and all different."""
+    if not cells[0] and all(cell == str(number) for number, cell in enumerate(cells[1:])):
+        return True
     filled = [cell.strip().removesuffix(".0") for cell in cells if cell.strip()]
     numbers = [int(cell) for cell in filled if cell.isdecimal() and len(cell) < 8]
     if len(numbers) < max(4, 0.9 * len(filled) - 1) or len(set(numbers)) < len(numbers):

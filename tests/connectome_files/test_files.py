@@ -71,6 +71,7 @@ ONE_MATRIX = {
     ),
     "giga.tsv": lambda path, r: write_table(path, r - 0.5 * np.eye(100), range(1, 101), separator="\t"),
     "row.csv": lambda path, r: write_table(path, np.arctanh(r[UPPER])),
+    "series.csv": lambda path, r: pd.Series(np.arctanh(r[UPPER])).to_csv(path),
     "column.txt": lambda path, r: np.savetxt(path, np.arctanh(r[LOWER])),
     "flat.npy": lambda path, r: np.save(path, r.ravel()),
     "seventeen.npy": lambda path, r: np.save(path, moved(r, SEVENTEEN)),
@@ -95,6 +96,7 @@ MANY = {
     "ids.csv": lambda path: write_table(path, THREE, None, IDS),
     "header.csv": lambda path: write_table(path, THREE, ["subject", *range(4950)], IDS),
     "pandas.csv": lambda path: pd.DataFrame(THREE, IDS).to_csv(path),
+    "any_name.csv": lambda path: pd.DataFrame(THREE, IDS).rename_axis("Patient").to_csv(path),
     "ids_last.csv": lambda path: pd.DataFrame(THREE).assign(subject_id=IDS).to_csv(path),
     "columns.csv": lambda path: pd.DataFrame(THREE.T, columns=[f"s{n}" for n in IDS]).to_csv(
         path, index=False
