@@ -6,6 +6,7 @@ in the first layer. The last layer needs queries for the last bin alone.
 
 import copy
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -66,9 +67,12 @@ class Shortcut:
 
 def half_precision(shortcut: Shortcut) -> Callable[[Tensor], tuple[Tensor, ...]]:
     """The fastest float16 path for this model on its GPU. The residual stream stays in float32."""
-    from models.emg.cortexfm_fused import Fused, can_fuse
+    network, sizes = shortcut.network, shortcut.network.sizes
+    card_shape = (sizes.width, sizes.heads, sizes.feedforward, sizes.window) == (192, 6, 768, 64)
+    modern = torch.cuda.get_device_capability(network.modality.device) >= (8, 0)
+    if card_shape and modern and sizes.layers > 1 and network.muscle_count <= 64 and find_spec("triton"):
+        from models.emg.cortexfm_fused import Fused
 
-    if can_fuse(shortcut.network):
         return Fused(shortcut, max(CUDA_BATCH_SIZES))
 
     def under_autocast(windows: Tensor) -> tuple[Tensor, ...]:
@@ -109,7 +113,7 @@ class CortexFMStepper:
         """Windows (batch, window, units) to features and EMG, side by side."""
         if self._graphed:
             outputs = self._graphed(windows)[0].numpy()
-            # float16 overflows past 65,504, which extreme weights can reach; float32 then does the batch.
+            # Extreme weights can overflow the half-precision path; float32 then does the batch.
             if np.isfinite(outputs).all():
                 return outputs
         with torch.inference_mode():

@@ -7,7 +7,7 @@ import numpy as np
 
 from models.emg.scaling import Scaling, UnitStatistics
 
-RANGE_MARGIN = 0.1
+RESTING_QUANTILE, PEAK_MARGIN = 0.005, 0.05
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,9 @@ class Readout:
 
 
 def output_range(emg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each muscle's range with a margin, so that a burst of spikes cannot throw the output far."""
-    low, high = np.nanmin(emg, axis=0), np.nanmax(emg, axis=0)
-    margin = RANGE_MARGIN * (high - low)
-    return np.where(low < 0, low - margin, np.maximum(low - margin, 0)), high + margin
+    """Each muscle's resting level and a little over its peak, so that no burst throws the output far."""
+    low, high = np.nanquantile(emg, [RESTING_QUANTILE, 1], axis=0)
+    return low, high + PEAK_MARGIN * (high - low)
 
 
 @dataclass(frozen=True)
