@@ -138,7 +138,6 @@ def _begin(
         edges, logits = resampled_lessons(teacher, raw_edges, cohort.sites, recipe.synthetic, random)
         start_linear(network, teacher, (edges - centre) / scale, logits)
         targets = expit(logits)
-        targets[: len(cohort)] += recipe.label_share * np.nan_to_num(cohort.labels - targets[: len(cohort)])
     objective = Objective(
         network,
         model.standardise(torch.tensor(edges, device=model.device)),

@@ -14,7 +14,6 @@ class Recipe:
     steps: 0 takes `epochs` passes over the real subjects instead.
     inner_share: the training subjects kept aside to choose the checkpoint and set the QC reference.
     synthetic: how many resampled connectomes the teacher scores.
-    label_share: the diagnosis's share, beside the teacher's score, in a real subject's target.
     """
 
     teacher: bool = False
@@ -30,14 +29,13 @@ class Recipe:
     validations: int = 30
     inner_share: float = 0.1
     synthetic: int = 0
-    label_share: float = 1.0
     save_every_s: float = 120.0
 
     def __post_init__(self) -> None:
         if min(self.batch_size, self.validations, self.steps or self.epochs) < 1:
             raise InputError("batch_size, validations and epochs must be at least 1.")
-        if not 0 < self.inner_share <= 0.5 or self.label_share > 1:
-            raise InputError("inner_share must be above 0 and at most 0.5, and label_share at most 1.")
+        if not 0 < self.inner_share <= 0.5:
+            raise InputError("inner_share must be above 0 and at most 0.5.")
 
     def schedule(self, subjects: int) -> Schedule:
         steps = self.steps or self.epochs * math.ceil(subjects / self.batch_size)
@@ -55,15 +53,14 @@ class Recipe:
 RECIPES = {
     "teacher": Recipe(
         teacher=True,
-        steps=400,
+        steps=200,
         batch_size=64,
-        backbone_rate=3e-6,
-        head_rate=1e-5,
+        backbone_rate=1e-6,
+        head_rate=3e-6,
         gradient_clip=1.0,
         reconstruction_weight=10.0,
         validations=8,
-        synthetic=3000,
-        label_share=0.0,
+        synthetic=2000,
     ),
     "card": Recipe(),
 }

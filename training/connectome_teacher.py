@@ -1,7 +1,7 @@
 """`tangent` as the teacher of `cortex`.
 
 A few hundred labels cannot steer 227M weights. So the network starts as a linear model that already
-reconstructs and scores well, and learns the rest from the teacher's scores of resampled connectomes.
+reconstructs and scores well, and is then fine-tuned on the teacher's scores of resampled connectomes.
 """
 
 import numpy as np
@@ -94,7 +94,7 @@ def start_linear(network: Cortex, teacher: Tangent, inputs: np.ndarray, logits: 
 
 
 def _linear_score(teacher: Tangent, inputs: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """Weights (1, edges). The ridge sees half-whitened matrices, which brings it nearer the tangent space."""
+    """Weights (1, edges). The ridge sees half-whitened matrices, which are nearer the tangent space."""
     if teacher.mean_matrix is None:
         return np.zeros_like(inputs[:1])
     whitener = map_eigenvalues(teacher.mean_matrix, lambda values: values**-0.25)

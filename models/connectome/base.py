@@ -37,7 +37,7 @@ class ConnectomeModel(ABC):
     embedding_width: int
     scored = False
     device = torch.device("cpu")
-    explain_steps = 32
+    explain_steps, explain_batch = 32, 16  # points along the path, and how many are in memory at once
 
     def __init__(self, atlas: Atlas, centre: np.ndarray) -> None:
         self.atlas = atlas

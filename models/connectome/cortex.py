@@ -58,7 +58,7 @@ class Cortex(nn.Module):
         self.reconstructor = _perceptron(config.embedding, config.reconstructor, config.edges)
 
     def forward(self, edges: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(batch, edges) to embeddings (batch, embedding), reconstructions (batch, edges), logits (batch,)."""
+        """(batch, edges) to embeddings (batch, embedding), reconstructed edges and logits (batch,)."""
         tokens = self.tokenize(edges)
         for layer in self.layers:
             tokens = layer(tokens)

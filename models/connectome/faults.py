@@ -11,11 +11,12 @@ from models.connectome.reference import unit_rows
 
 # Real connectomes correlate with the atlas's geometry at about 0.5, shuffled ones at 0 ± 0.015.
 LEAST_STRUCTURE = 0.1
-WEAK_LINKS, WEAK_LINKS_WITHOUT_GEOMETRY, WEAK_NEIGHBOURS, UNLIKE_ANY_PARCEL = 0.42, 0.3, 0.13, 0.39
+NO_LINKS, WEAK_LINKS, UNLIKE_ANY_PARCEL = 0.25, 0.42, 0.39  # as shares of the subject's median parcel
+WEAK_NEIGHBOURS = 0.13  # in Fisher z
 
 
 def gaps(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Masks (subjects, parcels) of the parcels with no edge at all, and of those whose edges are all equal."""
+    """Masks (subjects, parcels) of the parcels with no edge, and of those whose edges are all equal."""
     matrices = to_matrices(vectors, np.nan)
     highest, lowest = np.fmax.reduce(matrices, axis=2), np.fmin.reduce(matrices, axis=2)
     return np.isnan(highest), highest - lowest < 1e-6
@@ -39,7 +40,7 @@ def shuffled(edges: np.ndarray, atlas: Atlas, mean: np.ndarray | None) -> np.nda
 
 
 def noise_parcels(edges: np.ndarray, atlas: Atlas) -> np.ndarray:
-    """A mask (subjects, parcels) of the parcels that are tied to no other, or whose edges resemble no other's.
+    """A mask (subjects, parcels) of those tied to no other, or whose edges resemble no other's.
 
     Both are judged against the subject's own median parcel. Parcels with a weak signal, such as the
     orbitofrontal ones, still follow their neighbours; noise does not.
@@ -47,11 +48,10 @@ def noise_parcels(edges: np.ndarray, atlas: Atlas) -> np.ndarray:
     matrices, own = to_matrices(edges), np.eye(atlas.n_parcels, dtype=bool)
     strongest = np.sort(matrices, axis=2)[:, :, -3:].mean(axis=2)
     typical = np.median(strongest, axis=1, keepdims=True)
-    if atlas.centroids is None:
-        cut_off = strongest < WEAK_LINKS_WITHOUT_GEOMETRY * typical
-    else:
+    cut_off = strongest < NO_LINKS * typical
+    if atlas.centroids is not None:
         to_neighbours = np.take_along_axis(matrices, _neighbours(atlas)[None], axis=2).mean(axis=2)
-        cut_off = (strongest < WEAK_LINKS * typical) & (to_neighbours < WEAK_NEIGHBOURS)
+        cut_off |= (strongest < WEAK_LINKS * typical) & (to_neighbours < WEAK_NEIGHBOURS)
     profiles = unit_rows(np.where(own, matrices.sum(axis=2, keepdims=True) / (len(own) - 1), matrices))
     likeness = np.where(own, 0, profiles @ profiles.swapaxes(1, 2)).max(axis=2)
     return cut_off | (likeness < UNLIKE_ANY_PARCEL * np.median(likeness, axis=1, keepdims=True))

@@ -32,14 +32,19 @@ def mean_of(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.tensordot(shares / shares.sum(), features, 1)
 
 
-def shrinkage(features: np.ndarray, rows: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def shrinkage(
+    features: np.ndarray, rows: np.ndarray, target: np.ndarray, among: float = np.inf
+) -> tuple[np.ndarray, np.ndarray]:
     """The rows' mean minus `target`, and per space the share of that to keep, as (spaces, 1).
 
     The share is James and Stein's: the part of the squared difference that sampling does not account for.
+    If `target` is the mean of a group that includes the rows, `among` is that group's size.
     """
     mean = sum(features[row] for row in rows) / np.float32(len(rows))
     variance = sum(np.square(features[row] - mean).sum(axis=1) for row in rows) / (len(rows) - 1)
-    share = 1 - variance / len(rows) / np.maximum(np.square(mean - target).sum(axis=1), 1e-12)
+    share = 1 - variance * (1 / len(rows) - 1 / among) / np.maximum(
+        np.square(mean - target).sum(axis=1), 1e-12
+    )
     return mean - target, np.maximum(share, 0)[:, None].astype(np.float32)
 
 
@@ -52,7 +57,7 @@ def fit_offsets(features: np.ndarray, cohort: Cohort, offsets: str, shrink: bool
     for name, rows in site_rows(cohort.sites).items():
         rows, offset = rows[chosen[rows]], np.zeros_like(target)
         if FEWEST_FOR_OFFSET <= len(rows) < chosen.sum():
-            difference, share = shrinkage(features, rows, target)
+            difference, share = shrinkage(features, rows, target, int(chosen.sum()))
             offset = difference * share if shrink else difference
         sites[name] = {"offset": offset, "subjects": np.array([len(rows)])}
     return sites

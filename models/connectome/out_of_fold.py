@@ -10,7 +10,7 @@ from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.offsets import check_offsets, remove_offsets
 from models.connectome.qc import Assessment, assess, prepare
-from models.connectome.splits import fold_numbers, rarer_label_count, slices, subject_numbers
+from models.connectome.splits import count_subjects, fold_numbers, rarer_label_count, slices
 from models.connectome.tangent import Tangent
 from models.connectome.tangent_fit import fit_tangent
 
@@ -34,9 +34,9 @@ def out_of_fold(
     Each fold has axes of its own, so embeddings come from the model of everyone, which makes them
     comparable. `progress` is told how many fits are done, and how many there are.
     """
-    if len(set(subject_numbers(cohort))) < FEWEST_SUBJECTS:
+    if count_subjects(cohort) < FEWEST_SUBJECTS:
         raise InputError(
-            f"Fitting tangent needs at least {FEWEST_SUBJECTS} different subjects. Use networks or a checkpoint.",
+            f"Fitting needs at least {FEWEST_SUBJECTS} different subjects. Use networks or a checkpoint.",
             "too_few_subjects",
         )
     check_offsets(cohort, offsets)

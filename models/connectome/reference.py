@@ -19,7 +19,7 @@ PRIOR_SLOPE = -0.5
 
 
 def errors(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Mean squared errors by subject, and by subject and parcel. NaN residuals, the missing edges, are left out."""
+    """Mean squared errors by subject, and by subject and parcel, leaving out NaN: the missing edges."""
     seen = ~np.isnan(residuals)
     totals = to_matrices(np.square(np.where(seen, residuals, 0))).sum(axis=2, dtype=float)
     counts = to_matrices(seen).sum(axis=2)

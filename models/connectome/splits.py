@@ -1,5 +1,7 @@
 """Dividing a cohort so that all scans of a subject stay on one side."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cortexserve.cohort import Cohort
@@ -8,41 +10,18 @@ SEED = 42
 
 
 def subject_numbers(cohort: Cohort) -> np.ndarray:
-    """For each scan, its subject's number in order of first appearance. Exact copies are one subject."""
+    """For each scan, the row of its subject's first scan. Exact copies count as one subject."""
     numbers = np.empty(len(cohort), int)
     known: dict[str | int, int] = {}
     for row, (name, vector) in enumerate(zip(cohort.ids, cohort.vectors, strict=True)):
         content = hash(vector.tobytes())
         numbers[row] = known.setdefault(name, known.get(content, row))
         known.setdefault(content, numbers[row])
-    return np.unique(numbers, return_inverse=True)[1]
+    return numbers
 
 
-def fold_numbers(cohort: Cohort, folds: int = 5, seed: int = SEED) -> np.ndarray:
-    """Each scan's fold: scikit-learn's shuffled StratifiedKFold over subjects, or KFold for a rare label."""
-    from sklearn.model_selection import KFold, StratifiedKFold
-
-    subjects, strata = _subjects(cohort)
-    folds = min(folds, len(strata))
-    splitter = StratifiedKFold if np.bincount(strata, minlength=2).min() >= folds else KFold
-    numbers = np.empty(len(strata), int)
-    for number, (_, held) in enumerate(
-        splitter(folds, shuffle=True, random_state=seed).split(strata, strata)
-    ):
-        numbers[held] = number
-    return numbers[subjects]
-
-
-def hold_out(cohort: Cohort, share: float, seed: int = SEED) -> tuple[Cohort, Cohort]:
-    """The rest, and `share` of the subjects, as scikit-learn's stratified train_test_split picks them."""
-    from sklearn.model_selection import train_test_split
-
-    subjects, strata = _subjects(cohort)
-    size = max(2, int(np.ceil(share * len(strata))))
-    stratify = strata if np.bincount(strata, minlength=2).min() >= 2 else None
-    _, chosen = train_test_split(np.arange(len(strata)), test_size=size, stratify=stratify, random_state=seed)
-    held = np.isin(subjects, chosen)
-    return cohort.take(~held), cohort.take(held)
+def count_subjects(cohort: Cohort) -> int:
+    return len(set(subject_numbers(cohort)))
 
 
 def rarer_label_count(cohort: Cohort) -> int:
@@ -51,10 +30,46 @@ def rarer_label_count(cohort: Cohort) -> int:
     return min(len(set(subjects[cohort.labels == label])) for label in (0, 1))
 
 
-def _subjects(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
+def fold_numbers(cohort: Cohort, folds: int = 5, seed: int = SEED) -> np.ndarray:
+    """Each scan's fold: scikit-learn's shuffled StratifiedKFold over ids, or KFold for a rare label."""
+    from sklearn.model_selection import KFold, StratifiedKFold
+
+    def divide(strata: np.ndarray) -> np.ndarray:
+        count, numbers = min(folds, len(strata)), np.empty(len(strata), int)
+        kind = StratifiedKFold if np.bincount(strata, minlength=2).min() >= count else KFold
+        for number, (_, held) in enumerate(
+            kind(count, shuffle=True, random_state=seed).split(strata, strata)
+        ):
+            numbers[held] = number
+        return numbers
+
+    return _by_subject(cohort, divide)
+
+
+def hold_out(cohort: Cohort, share: float, seed: int = SEED) -> tuple[Cohort, Cohort]:
+    """The rest, and `share` of the subjects, as scikit-learn's stratified train_test_split picks them."""
+    from sklearn.model_selection import train_test_split
+
+    def divide(strata: np.ndarray) -> np.ndarray:
+        rows, size = np.arange(len(strata)), max(2, int(np.ceil(share * len(strata))))
+        stratify = strata if np.bincount(strata, minlength=2).min() >= 2 else None
+        return np.isin(rows, train_test_split(rows, test_size=size, stratify=stratify, random_state=seed)[1])
+
+    held = _by_subject(cohort, divide)
+    return cohort.take(~held), cohort.take(held)
+
+
+def _by_subject(cohort: Cohort, divide: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Each scan's part, where `divide` gives a part for each of the labels that it is sent.
+
+    Ids are divided, and a copy under another id then follows its original, so that a stray copy leaves
+    everyone else where the usual split puts them. Where copies are common, subjects are divided instead.
+    """
     subjects = subject_numbers(cohort)
-    first_scans = np.unique(subjects, return_index=True)[1]
-    return subjects, (cohort.labels[first_scans] == 1).astype(int)
+    first_scans, of_ids = np.unique(subjects), np.sort(np.unique(cohort.ids, return_index=True)[1])
+    if len(of_ids) - len(first_scans) < 0.01 * len(first_scans):
+        first_scans = of_ids
+    return divide((cohort.labels[first_scans] == 1).astype(int))[np.searchsorted(first_scans, subjects)]
 
 
 def slices(count: int, size: int = 64) -> list[slice]:

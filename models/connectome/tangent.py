@@ -19,7 +19,7 @@ class Tangent(ConnectomeModel):
     """
 
     name = "tangent"
-    explain_steps = 2  # the score is linear in the features, so any number of steps is exact
+    explain_steps, explain_batch = 2, 128  # the score is linear in the features, so two steps are exact
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from models.connectome.networks import fill_edges
 from models.connectome.qc import prepare
 from models.connectome.reference import fit_reference
 from models.connectome.ridge import fit_score
-from models.connectome.splits import fold_numbers, rarer_label_count, slices, subject_numbers
+from models.connectome.splits import count_subjects, fold_numbers, rarer_label_count, slices
 from models.connectome.tangent import Tangent
 from models.connectome.tangent_space import mean_matrix
 
@@ -26,9 +26,9 @@ def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int 
 
     `offsets` says whom site offsets are estimated from; `check_offsets` tells whether that is sound.
     """
-    if len(set(subject_numbers(cohort))) < FEWEST_SUBJECTS:
+    if count_subjects(cohort) < FEWEST_SUBJECTS:
         raise InputError(
-            f"tangent needs at least {FEWEST_SUBJECTS} different subjects to fit on. Add more, or use networks.",
+            f"tangent needs at least {FEWEST_SUBJECTS} different subjects. Add more, or use networks.",
             "too_few_subjects",
         )
     atlas, mean = atlas_for(parcel_count(cohort.vectors.shape[1])), mean_edges(cohort.vectors)
@@ -64,8 +64,15 @@ def mean_edges(vectors: np.ndarray) -> np.ndarray:
 
 
 def control_centre(harmonised: np.ndarray, labels: np.ndarray) -> Arrays:
-    """The QC reference's entry for where a new site's reference group belongs."""
-    return {"controls": site_offsets.mean_of(harmonised, labels == 0)} if (labels == 0).any() else {}
+    """The QC reference's entry for where a new site's reference group belongs.
+
+    It is shrunk, since the score was fitted to these controls and sets them further apart than new ones.
+    """
+    controls, centre = np.flatnonzero(labels == 0), harmonised.mean(axis=0)
+    if len(controls) < FEWEST_PER_LABEL:
+        return {}
+    difference, share = site_offsets.shrinkage(harmonised, controls, centre, len(labels))
+    return {"controls": centre + share * difference}
 
 
 def site_groups(cohort: Cohort, offsets: str) -> np.ndarray:

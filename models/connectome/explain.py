@@ -1,0 +1,92 @@
+"""The edges behind a score, by captum's integrated gradients."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from cortexserve.atlas import edge_parcels
+from cortexserve.cohort import Cohort
+from cortexserve.errors import InputError
+from models.connectome.base import Arrays, ConnectomeModel
+from models.connectome.offsets import remove_offsets
+from models.connectome.qc import prepare
+from models.connectome.splits import slices
+
+MOST_STEPS = 512
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Attributions are in log-odds, from the training subjects' mean, and averaged over the subjects.
+
+    `edges` gives the top ones by `importance`, the mean absolute attribution: `edge` (its position),
+    `parcels`, `networks`, `attribution`, and `direction` (1 if a stronger edge raises the score, else −1).
+    `completeness_error` is the worst subject's gap between its attributions' sum and its `logit_change`.
+    `attributions` and `importances` cover all edges.
+    """
+
+    subjects: int
+    edges: list[dict[str, Any]]
+    logit_change: float
+    completeness_error: float
+    attributions: np.ndarray
+    importances: np.ndarray
+
+
+def explain(
+    model: ConnectomeModel,
+    cohort: Cohort,
+    sites: Mapping[str, Arrays] | None = None,
+    top: int = 20,
+    steps: int | None = None,
+) -> Explanation:
+    """Explain one subject, or a group. Memory depends on neither the number of subjects nor of steps.
+
+    The path runs in the model's feature space, after site offsets: for `tangent`, an edge is the tangent
+    coordinate of that pair of parcels.
+    """
+    steps = model.explain_steps if steps is None else steps
+    if not len(cohort) or top < 1 or not 2 <= steps <= MOST_STEPS:
+        raise InputError(f"Explain at least one subject and one edge, in 2 to {MOST_STEPS} steps.")
+    signed, absolute, direction = np.zeros((3, model.atlas.n_edges))
+    changes, errors = [], []
+    for rows in slices(len(cohort), max(1, model.explain_batch // steps)):
+        features, _ = prepare(model, cohort.vectors[rows])
+        remove_offsets(features, cohort.sites[rows], {**model.sites, **(sites or {})})
+        attributions, change = _integrate(model, features, steps)
+        by_edge = attributions.sum(axis=1)
+        signed += by_edge.sum(axis=0) / len(cohort)
+        absolute += np.abs(by_edge).sum(axis=0) / len(cohort)
+        direction += (attributions * (features - model.centre)).sum(axis=(0, 1))
+        changes.extend(change)
+        errors.extend(np.abs(by_edge.sum(axis=1) - change))
+    ends = np.column_stack(edge_parcels(model.atlas.n_parcels))
+    edges = [
+        {
+            "edge": int(edge),
+            "parcels": [model.atlas.parcels[parcel] for parcel in ends[edge]],
+            "networks": [model.atlas.networks[parcel] for parcel in ends[edge]],
+            "attribution": float(signed[edge]),
+            "importance": float(absolute[edge]),
+            "direction": 1 if direction[edge] >= 0 else -1,
+        }
+        for edge in np.argsort(-absolute)[:top]
+    ]
+    return Explanation(len(cohort), edges, float(np.mean(changes)), float(max(errors)), signed, absolute)
+
+
+@torch.inference_mode(False)
+def _integrate(model: ConnectomeModel, features: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Attributions shaped like `features`, and each subject's log-odds minus the baseline's."""
+    inputs, baseline = (torch.tensor(array, device=model.device) for array in (features, model.centre[None]))
+    with torch.no_grad():
+        change = model.logits(inputs) - model.logits(baseline)
+    from captum.attr import IntegratedGradients
+
+    attributions = IntegratedGradients(model.logits).attribute(
+        inputs, baseline, n_steps=steps, internal_batch_size=model.explain_batch
+    )
+    return attributions.detach().cpu().numpy(), change.cpu().numpy()

@@ -1,0 +1,110 @@
+"""QC of a cohort as a whole: what holds for an entire site, and how much head motion shows in the edges."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cortexserve.atlas import atlas_for, edge_parcels, parcel_count
+from cortexserve.cohort import Cohort
+from models.connectome.offsets import site_rows
+from models.connectome.qc import FLAGS, HIGH_ERROR, Assessment
+from models.connectome.splits import slices
+
+FEWEST_IN_SITE, SITE_SHARE, HIGH_SITE_ERROR = 5, 0.6, 2.0
+FEWEST_WITH_MOTION = 10
+
+
+@dataclass(frozen=True)
+class SiteFinding:
+    """`site` is None for the subjects that name no site; `parcel` is None unless the flag is about one."""
+
+    site: str | None
+    flag: str
+    parcel: str | None
+    subjects: int
+    of: int
+    detail: str
+
+
+def site_findings(
+    assessments: Sequence[Assessment], sites: Sequence[str | None]
+) -> tuple[list[SiteFinding], list[Assessment]]:
+    """What most subjects of a site share, and copies of the assessments with only their own flags."""
+    findings, remaining = [], list(assessments)
+    for name, rows in site_rows([site or "" for site in sites]).items():
+        if len(rows) < FEWEST_IN_SITE:
+            continue
+        counts = Counter(fault for row in rows for fault in _faults(assessments[row]))
+        shared = {
+            fault: count
+            for fault, count in counts.items()
+            if count >= SITE_SHARE * len(rows) and fault[0] != "duplicate"
+        }
+        scores = [z for row in rows if (z := assessments[row].z) is not None]
+        level = float(np.median(scores)) if scores else 0.0
+        if level > HIGH_SITE_ERROR:
+            shared["high_error", None] = sum(z > HIGH_SITE_ERROR for z in scores)
+        for (flag, parcel), count in shared.items():
+            detail = FLAGS.get(flag, "") + (f" The median z is {level:.1f}." if flag == "high_error" else "")
+            findings.append(SiteFinding(name or None, flag, parcel, count, len(rows), detail))
+        for row in rows:
+            subject = assessments[row]
+            stands_out = (subject.z or 0) - level > HIGH_ERROR
+            own = [f for f in _faults(subject) if f not in shared or (f[0] == "high_error" and stands_out)]
+            parcels: dict[str, list[str]] = {}
+            for flag, parcel in own:
+                if parcel:
+                    parcels.setdefault(flag, []).append(parcel)
+            remaining[row] = replace(subject, flags=list(dict(own)), faulty_parcels=parcels)
+    return findings, remaining
+
+
+def _faults(subject: Assessment) -> list[tuple[str, str | None]]:
+    return [(flag, parcel) for flag in subject.flags for parcel in subject.faulty_parcels.get(flag) or [None]]
+
+
+@dataclass(frozen=True)
+class MotionEffect:
+    """QC-FC. `correlations` holds each edge's r with mean framewise displacement, within sites.
+
+    `share_significant` is at p < 0.05 uncorrected, so 0.05 is chance. `distance_dependence` is Spearman's
+    correlation of those r with the edges' lengths, or None for an atlas without centroids.
+    """
+
+    subjects: int
+    median_absolute_r: float
+    share_significant: float
+    distance_dependence: float | None
+    correlations: np.ndarray
+
+
+def motion_effect(cohort: Cohort) -> MotionEffect | None:
+    """None unless ten subjects, beyond one for each further site, have motion values that differ."""
+    from scipy import stats
+
+    rows = np.flatnonzero(np.isfinite(cohort.mean_fd))
+    groups = list(site_rows([cohort.sites[row] or "" for row in rows]).values())
+    if len(rows) - len(groups) + 1 < FEWEST_WITH_MOTION or not np.ptp(cohort.mean_fd[rows]):
+        return None
+    r, freedom = np.zeros((2, cohort.vectors.shape[1]))
+    for columns in slices(len(r), 256):
+        edges = cohort.vectors[rows, columns].astype(float)
+        seen = ~np.isnan(edges)
+        edges, motion = np.nan_to_num(edges), cohort.mean_fd[rows, None] * seen
+        for group in groups:
+            counts = seen[group].sum(axis=0)
+            freedom[columns] += np.maximum(counts - 1, 0)
+            for values in (edges, motion):
+                values[group] -= seen[group] * values[group].sum(axis=0) / np.maximum(counts, 1)
+        norms = np.linalg.norm(edges, axis=0) * np.linalg.norm(motion, axis=0)
+        r[columns] = (edges * motion).sum(axis=0) / np.maximum(norms, 1e-9)
+    freedom = np.maximum(freedom - 1, 1)
+    p = 2 * stats.t.sf(np.abs(r) * np.sqrt(freedom / np.maximum(1 - r**2, 1e-12)), freedom)
+    atlas, dependence = atlas_for(parcel_count(len(r))), None
+    if atlas.centroids is not None and np.ptp(r):
+        first, second = edge_parcels(atlas.n_parcels)
+        lengths = np.linalg.norm(atlas.centroids[first] - atlas.centroids[second], axis=1)
+        dependence = float(stats.spearmanr(r, lengths).statistic)
+    return MotionEffect(len(rows), float(np.median(np.abs(r))), float((p < 0.05).mean()), dependence, r)

@@ -1,0 +1,115 @@
+"""Cross-validation of a connectome model, beside a ridge baseline. Everything is fitted inside the fold."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cortexserve.cohort import Cohort
+from cortexserve.errors import InputError
+from models.connectome.accuracy import classification, score_report
+from models.connectome.base import ConnectomeModel
+from models.connectome.networks import Networks
+from models.connectome.offsets import fit_offsets, remove_offsets, site_rows
+from models.connectome.qc import assess, prepare
+from models.connectome.ridge import fit_score
+from models.connectome.sites import estimate_site
+from models.connectome.splits import fold_numbers, slices, subject_numbers
+from models.connectome.tangent_fit import mean_edges, site_groups
+
+FOLDS = 5
+
+Fit = Callable[[Cohort], ConnectomeModel]
+Track = Callable[[list[Any], str], Iterable[Any]]
+
+
+class HeldOut(NamedTuple):
+    """By scan: log-odds (NaN without a score), the model's squared error and the mean connectome's."""
+
+    logits: np.ndarray
+    errors: np.ndarray
+    mean_errors: np.ndarray
+
+
+def held_out(model: ConnectomeModel, training: Cohort, unseen: Cohort) -> HeldOut:
+    results, mean = assess(model, unseen), mean_edges(training.vectors)
+    return HeldOut(
+        np.array([result.logit for result in results], float),
+        np.array([result.reconstruction_mse for result in results]),
+        np.concatenate([np.nanmean((unseen.vectors[r] - mean) ** 2, axis=1) for r in slices(len(unseen))]),
+    )
+
+
+def summarise(cohort: Cohort, found: HeldOut, folds: np.ndarray | None = None) -> dict[str, Any]:
+    r2 = 1 - found.errors.sum() / max(found.mean_errors.sum(), 1e-12)
+    return {**score_report(cohort, found.logits, folds), "reconstruction_r2": float(r2)}
+
+
+def cross_validate(
+    cohort: Cohort,
+    fit: Fit,
+    offsets: str = "all",
+    leave_sites_out: bool = True,
+    track: Track = lambda items, description: items,
+) -> dict[str, Any]:
+    """Five stratified folds of subjects with their scores pooled, then up to five folds of whole sites."""
+    folds, subjects = fold_numbers(cohort, FOLDS), subject_numbers(cohort)
+    figures, baseline = np.empty((3, len(cohort))), np.empty(len(cohort))
+    for fold in track(list(range(folds.max() + 1)), "folds of subjects"):
+        held = folds == fold
+        training, unseen = cohort.take(~held), cohort.take(held)
+        model = fit(training)
+        figures[:, held] = held_out(model, training, unseen)
+        baseline[held] = _ridge(model, training, unseen, offsets) if model.scored else np.nan
+    report = summarise(cohort, HeldOut(*figures), folds)
+    report["ridge_baseline"] = classification(cohort.labels, baseline, subjects)
+    if leave_sites_out and report["pooled"]:
+        report["sites_left_out"] = _sites_left_out(cohort, fit, offsets, track)
+    return report
+
+
+def _ridge(model: ConnectomeModel, training: Cohort, unseen: Cohort, offsets: str) -> np.ndarray:
+    """Log-odds from a ridge on the harmonised edges."""
+    filler = Networks(model.atlas)
+    (known, _), (new, _) = prepare(filler, training.vectors), prepare(filler, unseen.vectors)
+    sites = fit_offsets(known, training, offsets)
+    remove_offsets(known, training.sites, sites)
+    remove_offsets(new, unseen.sites, sites)
+    centre = known[:, 0].mean(axis=0)
+    groups = site_groups(training, offsets)
+    weights = fit_score(known[:, 0] - centre, training.labels, fold_numbers(training), groups)
+    return (new[:, 0] - centre) @ weights[:-1] + weights[-1]
+
+
+def _sites_left_out(cohort: Cohort, fit: Fit, offsets: str, track: Track) -> dict[str, Any] | None:
+    """Unseen sites as they come, and with an offset estimated from their own subjects, without labels."""
+    sites, subjects = site_rows(cohort.sites), subject_numbers(cohort)
+    if len(sites) < 2:
+        return None
+    groups: list[list[str]] = [[] for _ in range(min(FOLDS, len(sites)))]
+    for name in sorted(sites, key=lambda name: -len(sites[name])):
+        min(groups, key=lambda group: sum(len(sites[member]) for member in group)).append(name)
+    plain, adapted = np.full((2, len(cohort)), np.nan)
+    for group in track(groups, "folds of sites"):
+        left_out = subjects[np.concatenate([sites[name] for name in group])]
+        try:
+            model = fit(cohort.take(~np.isin(subjects, left_out)))
+        except InputError as error:
+            if error.code != "too_few_subjects":
+                raise
+            continue
+        for name in group:
+            rows, unseen = sites[name], cohort.take(sites[name])
+            plain[rows] = adapted[rows] = np.array([result.logit for result in assess(model, unseen)], float)
+            try:
+                added = {name: estimate_site(model, unseen)} if offsets == "all" else {}
+            except InputError:  # too small a site for an offset
+                continue
+            adapted[rows] = np.array([result.logit for result in assess(model, unseen, added)], float)
+    return {
+        "without_offset": classification(cohort.labels, plain, subjects),
+        "with_offset": classification(cohort.labels, adapted, subjects),
+        "by_site": {
+            name: classification(cohort.labels[r], adapted[r], subjects[r]) for name, r in sites.items()
+        },
+    }
