@@ -39,7 +39,7 @@ PARCEL_FAULTS = {
 }
 SCAN_FAULTS = {
     "permuted edges": (inject.permuted, "shuffled_edges"),
-    "another atlas": (inject.other_atlas, "unlike_training"),
+    "another atlas": (inject.other_atlas, "shuffled_edges"),
     "global signal regression": (inject.global_signal_regressed, "unlike_training"),
 }
 
@@ -56,13 +56,14 @@ def qc(cohort):
     verdicts = np.array([cohort.phenotype[name] for name in RATERS])
     failed, passed = (verdicts == "fail").any(axis=0), (verdicts == "OK").all(axis=0)
     folds, networks = fold_numbers(cohort), Networks(atlas_for(parcel_count(cohort.vectors.shape[1])))
-    z, caught, clean = np.empty((2, len(cohort))), defaultdict(list), defaultdict(list)
+    z, caught, clean = np.empty((3, len(cohort))), defaultdict(list), defaultdict(list)
     for fold in range(5):
         held = folds == fold
         model, sound = fit_tangent(cohort.take(~held)), cohort.take(held & passed)
         blind = inject.at_site(cohort.take(held), None)
         untimed = replace(blind, n_timepoints=np.full(len(blind), np.nan))
-        z[:, held] = [[result.z for result in assess(model, part)] for part in (blind, untimed)]
+        z[:2, held] = np.transpose([(result.z, result.review_score) for result in assess(model, blind)])
+        z[2, held] = [result.z for result in assess(model, untimed)]
         for judge, subjects in ((model, sound), (networks, inject.at_site(sound, None))):
             clean[judge.name] += assess(judge, subjects)
             for name, (edges, flag) in PARCEL_FAULTS.items():
@@ -73,10 +74,10 @@ def qc(cohort):
                 ]
             for name, (fault, flag) in SCAN_FAULTS.items():
                 caught[name, judge.name] += list(inject.flagged(assess(judge, fault(subjects)), flag))
-    for name, scores in zip(("edges and scan length", "edges alone"), z, strict=True):
+    for name, scores in zip(("z", "review score", "z without scan length"), z, strict=True):
         figures = classification(failed.astype(float), scores, np.arange(len(cohort)))
         interval = np.round(figures["auc_interval"], 3)
-        print(f"z against {failed.sum()} failures, {name}: AUC {figures['auc']:.3f} {interval}")
+        print(f"{name} against {failed.sum()} failures: AUC {figures['auc']:.3f} {interval}")
     for (name, judge), hits in sorted(caught.items()):
         print(f"Caught, {name}, {judge}: {np.mean(hits):.1%}")
     for name, copies in {"exact": cohort.vectors, "rounded": cohort.vectors.round(2)}.items():

@@ -109,7 +109,7 @@ def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> No
         save_connectome_model(options.out, model, metrics, model_card(model, metrics))
 
     if options.model == "cortex":
-        partial(fit, out=options.out, resume=options.resume, save=save)(training)
+        fit(training, out=options.out, resume=options.resume, save=save)
     elif not rank():
         save(fit(training))
     if not rank():

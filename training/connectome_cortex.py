@@ -11,12 +11,14 @@ from torch.nn import functional
 
 from cortexserve.atlas import atlas_for, parcel_count
 from cortexserve.cohort import Cohort
+from models.connectome.components import principal_components
 from models.connectome.cortex import Cortex, CortexConfig
 from models.connectome.cortex_model import CortexModel
 from models.connectome.networks import fill_edges
 from models.connectome.offsets import fit_offsets, remove_offsets
 from models.connectome.qc import prepare
 from models.connectome.reference import fit_reference
+from models.connectome.review import WIDTHS, fit_review
 from models.connectome.splits import hold_out, rarer_label_count
 from models.connectome.tangent_fit import FEWEST_PER_LABEL, control_centre, fit_tangent, mean_edges
 from training.connectome_recipes import Recipe
@@ -75,7 +77,7 @@ def fit_cortex(
     torch.manual_seed(seed)
     with device:
         network = Cortex(sizes)
-    model, objective, controls = _begin(network, fitted, recipe, offsets, seed)
+    model, objective, statistics = _begin(network, fitted, recipe, offsets, seed)
     features, missing = prepare(model, inner.vectors)
     raw_edges = features[:, 0].copy()
     remove_offsets(features, inner.sites, model.sites)
@@ -95,7 +97,7 @@ def fit_cortex(
 
     def finish(metrics: dict[str, float]) -> CortexModel:
         residuals = np.where(missing, np.nan, features[:, 0] - model.run(features).reconstructions)
-        model.reference = fit_reference(mean, raw_edges, residuals, inner.n_timepoints) | controls
+        model.reference = fit_reference(mean, raw_edges, residuals, inner.n_timepoints) | statistics
         model.metrics = metrics
         return model
 
@@ -121,7 +123,7 @@ def fit_cortex(
 def _begin(
     network: Cortex, cohort: Cohort, recipe: Recipe, offsets: str, seed: int
 ) -> tuple[CortexModel, Objective, dict[str, np.ndarray]]:
-    """The untrained model with its site offsets, what it trains on, and the controls' mean."""
+    """The untrained model with its site offsets, what it trains on, and its part of the QC reference."""
     atlas = atlas_for(parcel_count(cohort.vectors.shape[1]))
     scored = rarer_label_count(cohort) >= FEWEST_PER_LABEL
     raw_edges = fill_edges(cohort.vectors, mean_edges(cohort.vectors), atlas)
@@ -132,6 +134,7 @@ def _begin(
     scale = max(float((features - centre).std()), 1e-3) if recipe.teacher else 0.0
     model = CortexModel(atlas, centre, network, scale, scored)
     model.sites = sites
+    review = fit_review(raw_edges, cohort.n_timepoints, principal_components(edges - centre, max(WIDTHS)))
     if recipe.teacher:
         teacher = fit_tangent(cohort, offsets, seed, network.config.embedding)
         random = np.random.default_rng(seed)
@@ -144,4 +147,4 @@ def _begin(
         torch.tensor(np.where(scored, targets, np.nan), dtype=torch.float32, device=model.device),
         recipe.reconstruction_weight,
     )
-    return model, objective, control_centre(features, cohort.labels)
+    return model, objective, review | control_centre(features, cohort.labels)

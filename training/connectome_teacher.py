@@ -25,7 +25,7 @@ POSITION_SCALE = 8.0
 def resampled_lessons(
     teacher: Tangent, edges: np.ndarray, sites: list[str | None], count: int, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The harmonised edges and the teacher's logits of the real subjects, then of `count` made-up scans.
+    """Harmonised edges and the teacher's logits: the real subjects', then `count` made-up scans'.
 
     A made-up scan correlates a time series drawn partly from one subject's matrix and partly from that of
     another at the same site. Unlike averages of subjects, such scans vary in every direction.
@@ -60,7 +60,7 @@ def resampled_lessons(
 def start_linear(network: Cortex, teacher: Tangent, inputs: np.ndarray, logits: np.ndarray) -> None:
     """Make the network project on the teacher's components, and score by a ridge fitted to its `logits`.
 
-    A code (the score, then the components) passes each GELU as the pair (a, −a), since GELU(a) − GELU(−a) = a.
+    A code (the score, then the components) passes each GELU as a pair (a, −a): GELU(a) − GELU(−a) = a.
     The layers start as the identity, and large constant positions keep the last LayerNorm nearly linear.
     Spare units keep their random inputs and start with no say.
     """

@@ -19,7 +19,7 @@ from models.connectome.tangent_fit import mean_edges, site_groups
 
 FOLDS = 5
 
-Fit = Callable[[Cohort], ConnectomeModel]
+Fit = Callable[..., ConnectomeModel]  # takes the training cohort
 Track = Callable[[list[Any], str], Iterable[Any]]
 
 

@@ -105,7 +105,7 @@ def associations(labels: np.ndarray, variables: Mapping[str, np.ndarray]) -> lis
     """Kruskal and Wallis's test for numbers, and chi-squared with Cramér's V² for text. Strongest first."""
     from scipy import stats
 
-    found = []
+    found: list[dict[str, Any]] = []
     for name, column in variables.items():
         values = np.asarray(column)
         numeric = values.dtype.kind in "fiub"

@@ -52,17 +52,16 @@ def explain(
     if not len(cohort) or top < 1 or not 2 <= steps <= MOST_STEPS:
         raise InputError(f"Explain at least one subject and one edge, in 2 to {MOST_STEPS} steps.")
     signed, absolute, direction = np.zeros((3, model.atlas.n_edges))
-    changes, errors = [], []
+    changes, errors = np.zeros((2, len(cohort)))
     for rows in slices(len(cohort), max(1, model.explain_batch // steps)):
         features, _ = prepare(model, cohort.vectors[rows])
         remove_offsets(features, cohort.sites[rows], {**model.sites, **(sites or {})})
-        attributions, change = _integrate(model, features, steps)
+        attributions, changes[rows] = _integrate(model, features, steps)
         by_edge = attributions.sum(axis=1)
         signed += by_edge.sum(axis=0) / len(cohort)
         absolute += np.abs(by_edge).sum(axis=0) / len(cohort)
         direction += (attributions * (features - model.centre)).sum(axis=(0, 1))
-        changes.extend(change)
-        errors.extend(np.abs(by_edge.sum(axis=1) - change))
+        errors[rows] = np.abs(by_edge.sum(axis=1) - changes[rows])
     ends = np.column_stack(edge_parcels(model.atlas.n_parcels))
     edges = [
         {
@@ -75,7 +74,7 @@ def explain(
         }
         for edge in np.argsort(-absolute)[:top]
     ]
-    return Explanation(len(cohort), edges, float(np.mean(changes)), float(max(errors)), signed, absolute)
+    return Explanation(len(cohort), edges, float(changes.mean()), float(errors.max()), signed, absolute)
 
 
 @torch.inference_mode(False)

@@ -39,6 +39,11 @@ def shuffled(edges: np.ndarray, atlas: Atlas, mean: np.ndarray | None) -> np.nda
     return unit_rows(edges) @ unit_rows(mean) < max(LEAST_STRUCTURE, 3 / atlas.n_edges**0.5)
 
 
+def strongest_links(matrices: np.ndarray) -> np.ndarray:
+    """The mean of each parcel's three strongest edges."""
+    return np.sort(matrices, axis=2)[:, :, -3:].mean(axis=2)
+
+
 def noise_parcels(edges: np.ndarray, atlas: Atlas) -> np.ndarray:
     """A mask (subjects, parcels) of those tied to no other, or whose edges resemble no other's.
 
@@ -46,7 +51,7 @@ def noise_parcels(edges: np.ndarray, atlas: Atlas) -> np.ndarray:
     orbitofrontal ones, still follow their neighbours; noise does not.
     """
     matrices, own = to_matrices(edges), np.eye(atlas.n_parcels, dtype=bool)
-    strongest = np.sort(matrices, axis=2)[:, :, -3:].mean(axis=2)
+    strongest = strongest_links(matrices)
     typical = np.median(strongest, axis=1, keepdims=True)
     cut_off = strongest < NO_LINKS * typical
     if atlas.centroids is not None:

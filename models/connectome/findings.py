@@ -62,7 +62,7 @@ def site_findings(
 
 
 def _faults(subject: Assessment) -> list[tuple[str, str | None]]:
-    return [(flag, parcel) for flag in subject.flags for parcel in subject.faulty_parcels.get(flag) or [None]]
+    return [(flag, name or None) for flag in subject.flags for name in subject.faulty_parcels.get(flag, [""])]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from cortexserve.errors import InputError
 from models.connectome import faults, reference
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.offsets import remove_offsets
+from models.connectome.review import review_scores
 from models.connectome.splits import slices
 
 HIGH_ERROR, UNLIKE_TRAINING = 4.0, 5.0
@@ -46,6 +47,7 @@ class Assessment:
     logit: float | None
     reconstruction_mse: float
     z: float | None
+    review_score: float | None
     flags: list[str]
     faulty_parcels: dict[str, list[str]]
     worst_parcels: list[dict[str, str | float | None]]
@@ -95,11 +97,12 @@ def _assess(
     residuals = features[:, 0] - output.reconstructions
     error, by_parcel = reference.errors(np.where(missing, np.nan, residuals))
     found = _find_faults(model, cohort, edges)
-    parcel_z = None
+    parcel_z = review = None
     if model.reference:
         measured = reference.measures(model.reference, edges, error, cohort.n_timepoints)
         parcel_z = reference.relative_errors(error, by_parcel) - model.reference["parcel_middle"]
         parcel_z /= model.reference["parcel_spread"]
+        review = review_scores(model.reference, edges, cohort.n_timepoints)
 
     results = []
     for row, (flags, parcels) in enumerate(found):
@@ -124,6 +127,7 @@ def _assess(
                 logit=logit,
                 reconstruction_mse=float(error[row]),
                 z=z,
+                review_score=None if review is None else float(review[row]),
                 flags=list(dict.fromkeys(cohort.flags[row] + flags)),
                 faulty_parcels=parcels,
                 worst_parcels=_worst(model, by_parcel[row], None if parcel_z is None else parcel_z[row]),

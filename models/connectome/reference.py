@@ -30,7 +30,7 @@ def errors(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def measures(reference: Arrays, edges: np.ndarray, error: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """(subjects, 4), from filled edges before any offset. ERROR_AT_LENGTH is NaN where the length is."""
     log_error = np.log(error + 1e-12)
-    at_length = log_error - reference["slope"] * _log_length(lengths)
+    at_length = log_error - reference["slope"] * log_length(lengths)
     # The mean r is the global signal's share of the variance, which regressing it out takes to about zero.
     global_signal = np.log(np.maximum(np.tanh(edges).mean(axis=1), 0) + 0.01)
     pattern = np.arctanh(0.999 * (unit_rows(edges) @ unit_rows(reference["mean"])))
@@ -40,16 +40,22 @@ def measures(reference: Arrays, edges: np.ndarray, error: np.ndarray, lengths: n
 def fit_reference(mean: np.ndarray, edges: np.ndarray, residuals: np.ndarray, lengths: np.ndarray) -> Arrays:
     """From subjects that the reconstruction was not fitted on, and the training subjects' `mean` edges."""
     error, by_parcel = errors(residuals)
-    log_length, slope = _log_length(lengths), PRIOR_SLOPE
-    if (known := ~np.isnan(log_length)).any():
-        x, y = log_length[known] - log_length[known].mean(), np.log(error[known] + 1e-12)
-        middle, spread = robust(y[:, None], PRIOR_SPREAD[0])
-        y = np.clip(y, middle - 4 * spread, middle + 4 * spread)
-        slope = (x @ y + 0.25 * PRIOR_SLOPE) / (x @ x + 0.25)
-    reference = {"mean": mean, "slope": np.array([np.clip(slope, -1, 0)])}
+    reference = {"mean": mean, "slope": np.array([length_slope(np.log(error + 1e-12), lengths)])}
     reference |= summarise(measures(reference, edges, error, lengths))
     middle, spread = robust(relative_errors(error, by_parcel), 0.3)
     return reference | {"parcel_middle": middle, "parcel_spread": spread}
+
+
+def length_slope(values: np.ndarray, lengths: np.ndarray) -> float:
+    """The slope of a log measure on log scan length. Where lengths hardly differ it is PRIOR_SLOPE."""
+    x = log_length(lengths)
+    known = ~np.isnan(x)
+    if not known.any():
+        return PRIOR_SLOPE
+    x, y = x[known] - x[known].mean(), values[known]
+    middle, spread = robust(y[:, None], PRIOR_SPREAD[0])
+    y = np.clip(y, middle - 4 * spread, middle + 4 * spread)
+    return float(np.clip((x @ y + 0.25 * PRIOR_SLOPE) / (x @ x + 0.25), -1, 0))
 
 
 def summarise(measured: np.ndarray) -> Arrays:
@@ -88,5 +94,5 @@ def unit_rows(values: np.ndarray) -> np.ndarray:
     return centred / np.maximum(np.linalg.norm(centred, axis=-1, keepdims=True), 1e-6)
 
 
-def _log_length(lengths: np.ndarray) -> np.ndarray:
+def log_length(lengths: np.ndarray) -> np.ndarray:
     return np.log(np.where(np.isfinite(lengths) & (lengths > 0), lengths, np.nan) / TYPICAL_LENGTH)

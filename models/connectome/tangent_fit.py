@@ -11,6 +11,7 @@ from models.connectome.components import MOST_SUBJECTS, principal_components
 from models.connectome.networks import fill_edges
 from models.connectome.qc import prepare
 from models.connectome.reference import fit_reference
+from models.connectome.review import fit_review
 from models.connectome.ridge import fit_score
 from models.connectome.splits import count_subjects, fold_numbers, rarer_label_count, slices
 from models.connectome.tangent import Tangent
@@ -41,6 +42,8 @@ def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int 
 
     folds = fold_numbers(cohort, seed=seed)
     reference = _held_out_reference(features[:, :1], missing, cohort, folds, offsets, width, mean)
+    some = random.permutation(len(cohort))[:MOST_SUBJECTS]
+    raw_edges = features[some, 0]
     sites = site_offsets.fit_offsets(features, cohort, offsets)
     site_offsets.remove_offsets(features, cohort.sites, sites)
     reference |= control_centre(features, cohort.labels)
@@ -49,7 +52,8 @@ def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int 
     weights = (
         fit_score(features[:, 1], cohort.labels, folds, site_groups(cohort, offsets)) if scored else None
     )
-    components = principal_components(features[random.permutation(len(cohort))[:MOST_SUBJECTS], 0], width)
+    components = principal_components(features[some, 0], width)
+    reference |= fit_review(raw_edges, cohort.n_timepoints[some], components)
     model = Tangent(atlas, centre, components, matrix, weights)
     model.sites, model.reference = sites, reference
     return model

@@ -38,6 +38,16 @@ def test_z_is_standard_on_new_subjects(tangent, unseen):
     assert abs(z.mean()) < 0.5 and 0.3 < z.std() < 1.5
 
 
+def test_the_review_score_ranks_a_broad_fault_first_and_ignores_the_site(tangent, unseen):
+    cohort = unseen.take(slice(20))
+    weaker = np.where(np.arange(100) % 50 < 12, 0.4, 1)  # the back of the brain, poorly covered
+    cohort.vectors[7] *= to_vectors(np.outer(weaker, weaker))
+    named, blind = (
+        [r.review_score for r in assess(tangent, c)] for c in (cohort, inject.at_site(cohort, None))
+    )
+    assert np.argmax(named) == 7 and named == blind
+
+
 def test_z_allows_for_scan_length(tangent, unseen):
     def dependence(cohort):
         return np.corrcoef([result.z for result in assess(tangent, cohort)], unseen.n_timepoints)[0, 1]

@@ -128,6 +128,17 @@ def test_an_unlabelled_cohort_gives_a_model_without_a_score(train, cohort, optio
     assert model.metrics["held_out"]["reconstruction_r2"] > 0.5
 
 
+def test_the_finished_checkpoint_is_pushed(train, monkeypatch):
+    sent = []
+    monkeypatch.setattr(
+        "models.hub.upload", lambda folder, names, to: sent.append((to, sorted(folder.iterdir())))
+    )
+    train("--model=tangent", "--push-to-hub=lab/tangent")
+    ((repository, files),) = sent
+    assert repository == "lab/tangent"
+    assert [file.name for file in files] == ["README.md", "config.json", "metrics.json", "model.safetensors"]
+
+
 def test_cross_validation_reports_every_view(train, capsys):
     report = train("--model=tangent", "--cross-validate", "--holdout=0").metrics["cross_validation"]
     low, high = report["pooled"]["auc_interval"]
