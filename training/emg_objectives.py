@@ -16,7 +16,8 @@ class Augmentation:
     """What a later day may do to the input. Each window draws its own.
 
     unit_dropout: the largest share of units lost. gain_noise, offset_noise: deviations of each unit's log
-    gain and of its offset. bin_dropout: the share of single values lost. time_warp: the largest change of speed.
+    gain and of its offset. bin_dropout: the share of single values lost.
+    time_warp: the largest change of speed.
     """
 
     unit_dropout: float = 0.2

@@ -143,7 +143,7 @@ def _fit_muscles(
     unseen = np.full(emg.shape, np.nan)
     known = np.isfinite(emg)
     alike: dict[bytes, list[int]] = {}
-    for muscle in np.flatnonzero(known.sum(axis=0) >= MIN_BINS_PER_MUSCLE):
+    for muscle in np.flatnonzero(known.sum(axis=0) >= MIN_BINS_PER_MUSCLE).tolist():
         alike.setdefault(known[:, muscle].tobytes(), []).append(muscle)
     for group in alike.values():
         bins = known[:, group[0]]

@@ -49,8 +49,8 @@ class SpikeTokenizer(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         """(batch, bins, units) to (batch, bins, width).
 
-        For counts this is the card's log(1 + α count). Absolute values keep it defined if α turns
-        negative, and the sign extends it to z-scores.
+        For counts this is the card's log(1 + scale × count). Absolute values keep it defined if the scale
+        turns negative, and the sign extends it to z-scores.
         """
         compressed = inputs.sign() * (self.count_scale * inputs).abs().log1p()
         return compressed @ self.units + self.positions[: inputs.shape[1]]

@@ -1,10 +1,11 @@
 """From spike counts to EMG, on plain state. The service, the evaluator and FALCON all decode here."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cortexserve.errors import InputError
+from cortexserve.errors import CheckpointError, InputError
 from models.emg.decoder import Calibration, Decoder, Layout
 
 
@@ -25,6 +26,8 @@ def decode_batch(
     """Take sessions of one layout through equally many bins. Returns each one's new state and EMG."""
     inputs = [each.scaling(each.arrange(counts)) for each, counts in zip(calibrations, spikes, strict=True)]
     after, features, prediction = decoder.advance(np.array(states), np.array(inputs), calibrations[0].layout)
+    if not math.isfinite(features.sum() + prediction.sum()):
+        raise CheckpointError("The decoder's weights overflow on this input: train it again.", "not_finite")
     # A copy, since a view would keep the whole batch's memory alive in an idle session.
     return [
         (after[row].copy(), calibration.readout(features[row], prediction[row]))

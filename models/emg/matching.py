@@ -83,7 +83,7 @@ class Rig:
         unknown = sorted(set(range(len(self.muscles))) - set(columns))
         if unknown:
             raise InputError(
-                f"The muscle in column {unknown[0]} is not one of the decoder's: {', '.join(layout.muscles)}.",
+                f"The muscle in column {unknown[0]} is none of the decoder's: {', '.join(layout.muscles)}.",
                 "unknown_muscle",
             )
         return columns

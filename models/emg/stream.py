@@ -6,6 +6,7 @@ bins at once, and a live step is a few dozen numpy calls.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class _Smooth(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, drive: Tensor, decay: Tensor) -> Tensor:
         levels = drive * (1 - decay)
-        for earlier, level in zip(levels[:-1], levels[1:], strict=True):
+        for earlier, level in pairwise(levels.unbind()):
             level.addcmul_(earlier, decay)
         context.save_for_backward(drive, levels, decay)
         return levels
@@ -50,8 +51,7 @@ class _Smooth(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
         drive, levels, decay = context.saved_tensors
         total = gradients[0].clone()
-        rows = total.unbind()
-        for later, row in zip(rows[:0:-1], rows[-2::-1], strict=True):
+        for later, row in pairwise(reversed(total.unbind())):
             row.addcmul_(later, decay)
         by_decay = (total[1:] * levels[:-1]).sum((0, 1)) - (total * drive).sum((0, 1))
         return total.mul_(1 - decay), by_decay

@@ -1,0 +1,66 @@
+"""The application: `uvicorn app.main:app`, or `cortexserve serve`."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from app.gate import Gate
+from app.logs import configure_logs
+from app.openapi import add_examples
+from app.routes import calibrate, decode, operations, sessions, stream
+from app.service import Service
+from app.settings import Settings, read_settings
+from cortexserve import __version__
+from cortexserve.errors import InputError
+
+DESCRIPTION = """Spikes to muscle activity in real time, and fMRI connectome embeddings and QC.
+For research only, never diagnosis. To try decoding here, run the `/calibrate` example first."""
+
+HTTP_ERRORS = {
+    404: ("not_found", "There is no such route: /docs lists them."),
+    405: ("method_not_allowed", "This route does not take that method: see /docs."),
+}
+
+
+def create_app(settings: Settings, service: Service | None = None) -> FastAPI:
+    """The models load when the server starts, unless a `service` has loaded them already."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        configure_logs()
+        app.state.service = service or Service(settings)
+        async with app.state.service.running():
+            yield
+
+    app = FastAPI(
+        title="cortexserve",
+        version=__version__,
+        description=DESCRIPTION,
+        lifespan=lifespan,
+        redoc_url=None,
+        exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
+    )
+    for routes in (calibrate, decode, stream, sessions, operations):
+        app.include_router(routes.router)
+    app.add_middleware(Gate, settings=settings, decode=decode.decode)
+    add_examples(app, lambda: calibrate.examples(app.state.service))
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    """Pass FastAPI's own refusals on to the gate as ours, without the input that they would repeat."""
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        raise InputError(f"{first['loc'][-1]}: {first['msg']}.")
+    assert isinstance(error, HTTPException)
+    code, detail = HTTP_ERRORS.get(error.status_code, ("invalid_input", str(error.detail)))
+    refusal = InputError(detail, code)
+    refusal.status = error.status_code
+    raise refusal
+
+
+app = create_app(read_settings())

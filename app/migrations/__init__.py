@@ -1,0 +1,1 @@
+"""Alembic migrations, which the store applies at every start."""

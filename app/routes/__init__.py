@@ -1,0 +1,1 @@
+"""Thin routes: they parse, call the service and answer."""

@@ -1,0 +1,99 @@
+"""`POST /decode`."""
+
+from typing import Annotated
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Raw, Struct
+
+from app import limits
+from app.bodies import json_response, npy_response, read_json, read_rows, wants_npy, write_rows
+from app.openapi import documented
+from app.routes.queries import BinNumber, StreamQuery, read_query
+from app.service import service_of
+from app.sessions import Answer
+from cortexserve.counts import as_counts
+from cortexserve.errors import InputError, LimitError
+from cortexserve.wire import is_npy, unpack_npy
+from models.emg.drift import Drift
+from models.emg.matching import MAX_UNITS
+
+router = APIRouter(tags=["decoding"])
+
+# Anything larger is parsed or written in a thread.
+SMALL_BYTES, SMALL_VALUES = 16_384, 1024
+
+COUNT = {"type": "integer", "minimum": 0, "maximum": 255}
+ROW = {"type": "array", "items": COUNT}
+Table = Annotated[
+    Raw, Meta(extra_json_schema={"type": "array", "items": {"type": "array", "items": {"type": "number"}}})
+]
+
+
+class DecodeQuery(StreamQuery, frozen=True):
+    start: BinNumber | None = None
+
+
+class DecodeRequest(Struct, forbid_unknown_fields=True):
+    spikes: Annotated[
+        list[Raw],
+        Meta(
+            description="Bins × units, oldest first; a flat list is one bin",
+            extra_json_schema={"items": {"anyOf": [ROW, COUNT]}},
+        ),
+    ]
+    start: BinNumber | None = None
+
+
+class DecodeAnswer(Struct):
+    """One row of `emg` per bin. `missed` counts the bins skipped just before `start`."""
+
+    session_id: str
+    start: int
+    emg: Table
+    muscles: tuple[str, ...]
+    calibrated: bool
+    drift: Drift
+    missed: int
+
+
+@router.post("/decode", openapi_extra=documented(DecodeAnswer, DecodeRequest, DecodeQuery, npy=True))
+async def decode(request: Request) -> Response:
+    """Decode one bin or many. With a .npy body, `start` goes in the query, and the answer is .npy too."""
+    service, query, body = service_of(request), read_query(request, DecodeQuery), await request.body()
+    spikes, start = _read(body) if len(body) <= SMALL_BYTES else await service.bulk.run(_read, body)
+    if start is None:
+        start = query.start
+    elif query.start not in (None, start):
+        raise InputError("The query and the body give different values of start: give one.")
+    answer = await service.decoding.decode(
+        query.session_id, spikes, start, query.on_gap == "continue", query.reuse
+    )
+    as_npy = wants_npy(request, is_npy(body))
+    if answer.emg.size <= SMALL_VALUES:
+        return _write(query.session_id, answer, as_npy)
+    return await service.bulk.run(_write, query.session_id, answer, as_npy, always=True)
+
+
+def _read(body: bytes) -> tuple[np.ndarray, int | None]:
+    if is_npy(body):
+        return as_counts(unpack_npy(body)), None
+    request = read_json(body, DecodeRequest)
+    rows = request.spikes
+    if len(rows) > limits.DECODE_BINS:
+        raise LimitError(f"A request holds at most {limits.DECODE_BINS:,} bins: split it.")
+    if 0 < len(rows) <= MAX_UNITS and memoryview(rows[0])[:1] != b"[":
+        rows = [Raw(b"[%s]" % b",".join(rows))]
+    return as_counts(read_rows(rows, "spikes")), request.start
+
+
+def _write(session_id: str, answer: Answer, as_npy: bool) -> Response:
+    emg = Raw(b"null") if as_npy else write_rows(answer.emg)
+    fields = DecodeAnswer(
+        session_id, answer.start, emg, answer.muscles, answer.calibrated, answer.drift, answer.missed
+    )
+    if as_npy:
+        return npy_response(
+            answer.emg, {name: getattr(fields, name) for name in fields.__struct_fields__ if name != "emg"}
+        )
+    return json_response(fields)
