@@ -145,7 +145,7 @@ class Evaluation:
         layout = self._own_scaling(days[0]).layout
         features = np.concatenate([features_of(self._decoder, layout, one)[0] for one in inputs])
         emg = np.concatenate([labels(day.calibration) for day in days])
-        emg[:, np.isnan(emg).all(axis=0) & np.isnan(days[0].recording.emg).all(axis=0)] = 0
+        emg[:, np.isnan(emg).all(axis=0)] = 0  # a muscle that no recording has
         whole = np.isfinite(emg).all(axis=1)
         if whole.sum() < MIN_BINS:
             raise InputError(f"The probe needs {MIN_BINS} calibration bins with EMG of every muscle.")

@@ -96,7 +96,7 @@ def _curve(report: Mapping[str, Any]) -> Figure | None:
     groups = {group: scores for group, scores in report["groups"].items() if scores["curve_bins"]}
     if not groups:
         return None
-    figure, panels = _panels(1, len(groups), 1 + 4.5 * len(groups), 3.8, sharey=True)
+    figure, panels = _panels(1, len(groups), 2.5 + 4 * len(groups), 3.8, sharey=True)
     for axes, (group, scores) in zip(panels[0], groups.items(), strict=True):
         lengths = scores["curve_bins"]
         rows = [f"affine_{bins}_bins" for bins in lengths]
@@ -109,6 +109,6 @@ def _curve(report: Mapping[str, Any]) -> Figure | None:
                 axes.axhline(max(mean, LOWEST_R2), color=COLOURS[method], linestyle="--", label=method)
         axes.set_xticks(lengths, [f"{bins}\n{bins * report['bin_size_s']:g} s" for bins in lengths])
         axes.set(title=group.capitalize(), xlabel="Calibration bins")
-        axes.legend()
+    panels[0, -1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     panels[0, 0].set_ylabel("R², cut off at −1")
     return figure

@@ -15,7 +15,7 @@ from models.emg.stream import Stream
 from training.emg_objectives import squared_error
 from training.emg_recipes import STREAM_WINDOW_S
 from training.evaluation_days import FINE_TUNING, Day, labels
-from training.loop import Job, train
+from training.loop import Job, processes, train
 from training.step import Schedule
 
 LEARNING_RATE = 1e-3
@@ -73,7 +73,8 @@ def fine_tune(
     weights = [weight.requires_grad_() for weight in tunable(network, method)]
     # Every calibration bin is trained on and the last step is kept, so there is nothing to validate.
     job = Job(objective, [{"params": weights, "lr": LEARNING_RATE}], sample, lambda: {"score": 0.0})
-    train(job, Schedule(steps, BATCH_SIZES[model.kind], steps // 10, 0.0, validate_every=steps), seed=0)
+    with processes(device):  # makes it the current GPU, on which the step is captured
+        train(job, Schedule(steps, BATCH_SIZES[model.kind], steps // 10, 0.0, validate_every=steps), seed=0)
     network.zero_grad()
 
     used = [

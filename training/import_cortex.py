@@ -13,12 +13,14 @@ from cortexserve.atlas import atlas_for, parcel_count
 from cortexserve.cohort import read_cohort
 from cortexserve.errors import CheckpointError, InputError
 from models.connectome.base import NOTICE
+from models.connectome.components import principal_components
 from models.connectome.cortex import Cortex, CortexConfig
 from models.connectome.cortex_model import CortexModel
 from models.connectome.loading import save_connectome_model
 from models.connectome.networks import fill_edges
 from models.connectome.offsets import check_offsets, fit_offsets, remove_offsets
 from models.connectome.reference import fit_reference
+from models.connectome.review import WIDTHS, fit_review
 from models.connectome.splits import count_subjects
 from models.connectome.tangent_fit import control_centre, mean_edges
 from training.abide import FEWEST_SUBJECTS
@@ -61,12 +63,12 @@ def import_cortex(
     harmonised = np.where(np.isnan(cohort.vectors), np.nan, features[:, 0])
 
     models = {name: CortexModel(atlas, centre, network, scale) for name, scale in INPUTS.items()}
-    outputs = {name: model.run(features).reconstructions for name, model in models.items()}
+    outputs = {name: model.run(features) for name, model in models.items()}
     spread = np.nansum(np.square(harmonised - centre), dtype=float)
     scores = {
-        name: float(1 - np.nansum(np.square(harmonised - output), dtype=float) / spread)
+        name: float(1 - np.nansum(np.square(harmonised - output.reconstructions), dtype=float) / spread)
         for name, output in outputs.items()
-        if np.isfinite(output).all() and spread
+        if np.isfinite(output.reconstructions).all() and spread
     }
     best = max(scores, key=scores.__getitem__, default=None)
     if best is None or scores[best] <= 0:
@@ -79,11 +81,17 @@ def import_cortex(
         )
     model = models[best]
     model.sites = sites
-    model.reference = fit_reference(mean, edges, harmonised - outputs[best], cohort.n_timepoints)
+    model.reference = fit_reference(
+        mean, edges, harmonised - outputs[best].reconstructions, cohort.n_timepoints
+    )
+    components = principal_components(features[:, 0] - centre, max(WIDTHS))
+    model.reference |= fit_review(edges, cohort.n_timepoints, components)
     model.reference |= control_centre(features, cohort.labels)
-    figures_of_check = {"reconstruction_r2": scores[best], "input": best, "scans": len(cohort)}
-    save_connectome_model(out, model, {**figures_of_check, "imported": origin}, _card(figures_of_check))
-    return figures_of_check
+    check = {"reconstruction_r2": scores[best], "input": best, "scans": len(cohort)}
+    if (logits := outputs[best].logits) is not None and (known := ~np.isnan(cohort.labels)).any():
+        check["asd_accuracy"] = float(((logits > 0) == cohort.labels)[known].mean())
+    save_connectome_model(out, model, {**check, "imported": origin}, _card(check))
+    return check
 
 
 def _card(check: Mapping[str, Any]) -> str:
@@ -98,7 +106,7 @@ tags: [fmri, connectome, research]
 
 Someone else trained these weights, and their licence applies; `metrics.json` names the file. On
 {check["scans"]} scans, which may be among those it was trained on, the model reconstructs with an R² of
-{check["reconstruction_r2"]:.3f} against their mean connectome. Its ASD score was not checked.
+{check["reconstruction_r2"]:.3f} against their mean connectome. That does not vouch for its ASD score.
 
 The mean connectome, site offsets and QC reference come from those scans, so that data's terms of use apply.
 To serve the model, set `CORTEXSERVE_CONNECTOME` to this folder.

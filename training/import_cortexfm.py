@@ -45,9 +45,8 @@ def import_cortexfm(
     starts = EmgData(
         [one[: max(MIN_BINS, round(RANGE_SECONDS / layout.bin_size_s))] for one in recordings], "none"
     )
-    fitted = [entry | {"stage": OUTPUT_RANGE} for entry in starts.fitted_on]
-    for one in read_recordings(trained_on, for_training=True) if trained_on else ():
-        fitted.append({"name": one.name, "bins": len(one), "opening": opening_digest(one)})
+    seen = read_recordings(trained_on, for_training=True) if trained_on else []
+    fitted = [{"name": one.name, "bins": len(one), "opening": opening_digest(one)} for one in seen]
     training = {"recipe": "imported", "imported": origin, "recordings": fitted}
     model = DecoderModel(
         "cortexfm", layout, sizes, network, "none", starts.statistics, starts.emg_units, training
@@ -67,7 +66,9 @@ def import_cortexfm(
             "and any key map. Otherwise its forward pass is not the card's.",
             "failed_check",
         )
-    model.save(out, scores, decoder_card(model, scores))
+    card = decoder_card(model, scores)  # before the starts join the list, since they are not training data
+    fitted += [entry | {"stage": OUTPUT_RANGE} for entry in starts.fitted_on]
+    model.save(out, scores, card)
     return scores
 
 

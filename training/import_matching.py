@@ -10,6 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from cortexserve.errors import CheckpointError, InputError
@@ -27,9 +28,10 @@ def match_tensors(
     wanted = {name: tuple(tensor.shape) for name, tensor in ours.items()}
     offered = {name: tuple(tensor.shape) for name, tensor in theirs.items()}
     given = _checked(key_map, wanted, offered)
-    found = _match(_without(wanted, given), _without(offered, given.values()), "")
-    found = {name: source for name, source in found.items() if _is_sure(name, source, wanted, offered)}
-    sources = {**found, **given}
+    found = _match(wanted, offered, "", whole=True)
+    found = {name: source for name, source in found.items() if source not in given.values()} | given
+    found |= _match(_without(wanted, found), _without(offered, found.values()), "", whole=False)
+    sources = {n: source for n, source in found.items() if n in given or _is_sure(n, source, wanted, offered)}
     if len(sources) != len(wanted) or len(sources) != len(offered):
         left = _without(wanted, sources), _without(offered, sources.values())
         raise CheckpointError(_listing(*left, key_map, len(sources)), "unmatched_tensors")
@@ -38,7 +40,9 @@ def match_tensors(
         source = sources[name]
         turned = key_map.get(name, source) != source or _core(offered[source]) != _core(shape)
         tensor = theirs[source].reshape(_core(offered[source]))
-        tensors[name] = (tensor.T if turned else tensor).reshape(shape).contiguous()
+        tensors[name] = (
+            (tensor.T if turned else tensor).reshape(shape).clone(memory_format=torch.contiguous_format)
+        )
         used[name] = source + TRANSPOSED * turned
     return tensors, used
 
@@ -94,8 +98,11 @@ def _parts(shapes: Shapes, module: str) -> list[dict[str, dict[str, Shape]]]:
     return sorted(alike.values(), key=lambda group: -len(next(iter(group.values()))))
 
 
-def _match(ours: Shapes, theirs: Shapes, module: str) -> dict[str, str]:
-    """Those of `ours`, the tensors of `module`, that can be found among `theirs` beyond doubt."""
+def _match(ours: Shapes, theirs: Shapes, module: str, whole: bool) -> dict[str, str]:
+    """Those of `ours`, the tensors of `module`, that can be found among `theirs` beyond doubt.
+
+    Order counts only in a `whole` module: leftovers of one shape are in order whichever is which.
+    """
     if len(ours) == len(theirs) == 1:
         return dict(zip(ours, theirs, strict=True))
     found: dict[str, str] = {}
@@ -103,9 +110,10 @@ def _match(ours: Shapes, theirs: Shapes, module: str) -> dict[str, str]:
     for _ in range(2):  # what was in doubt may be the only one left after the others
         for group in groups:
             left = {part: rest for part, held in group.items() if (rest := _without(held, found))}
-            found |= _match_alike(left, _without(theirs, found.values())) if left else {}
+            if left:
+                found |= _match_alike(left, _without(theirs, found.values()), whole and left == group)
     twins = any(len(g) > 1 and not _numbered(list(g)) and len(next(iter(g.values()))) > 2 for g in groups)
-    if len(found) < len(ours) == len(theirs) and not twins:
+    if len(found) < len(ours) == len(theirs) and whole and not twins:
         in_order = dict(zip(ours, theirs, strict=True))
         fits = all(_fits(name, ours[name], theirs[source]) for name, source in in_order.items())
         if fits and found.items() <= in_order.items():
@@ -113,14 +121,14 @@ def _match(ours: Shapes, theirs: Shapes, module: str) -> dict[str, str]:
     return found
 
 
-def _match_alike(parts: Mapping[str, Shapes], theirs: Shapes) -> dict[str, str]:
+def _match_alike(parts: Mapping[str, Shapes], theirs: Shapes, whole: bool) -> dict[str, str]:
     """Find one part, or several that hold the same shapes."""
     first = next(iter(parts))
     signature = _signature(parts[first])
     candidates = {name: held for name, held in _modules(theirs).items() if _signature(held) == signature}
     if not candidates:
         # They may lie loose in a larger module there. Then look-alikes would take each other's tensors.
-        return _match(parts[first], theirs, first) if len(parts) == 1 else {}
+        return _match(parts[first], theirs, first, whole) if len(parts) == 1 else {}
     if len(candidates) != len(parts):
         return {}
     by_name = {name.rpartition(".")[2]: name for name in candidates}
@@ -135,7 +143,7 @@ def _match_alike(parts: Mapping[str, Shapes], theirs: Shapes) -> dict[str, str]:
         return {}
     found: dict[str, str] = {}
     for part, candidate in zip(parts, order, strict=True):
-        found |= _match(parts[part], candidates[candidate], part)
+        found |= _match(parts[part], candidates[candidate], part, whole)
     return found
 
 
