@@ -11,7 +11,7 @@ from starlette.responses import Response
 from app.gate import Gate
 from app.logs import configure_logs
 from app.openapi import add_examples
-from app.routes import calibrate, decode, operations, sessions, stream
+from app.routes import calibrate, console, decode, operations, sessions, stream
 from app.service import Service
 from app.settings import Settings, read_settings
 from cortexserve import __version__
@@ -44,7 +44,7 @@ def create_app(settings: Settings, service: Service | None = None) -> FastAPI:
         redoc_url=None,
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
     )
-    for routes in (calibrate, decode, stream, sessions, operations):
+    for routes in (calibrate, decode, stream, sessions, operations, console):
         app.include_router(routes.router)
     app.add_middleware(Gate, settings=settings, decode=decode.decode)
     add_examples(app, lambda: calibrate.examples(app.state.service))

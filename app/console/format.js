@@ -1,0 +1,23 @@
+// Numbers and lists as people read them.
+
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+export const rounded = (value, digits) => value.toLocaleString("en", { maximumSignificantDigits: digits });
+
+export const milliseconds = (value) => `${rounded(value, value < 1 ? 2 : 3)} ms`;
+
+export const score = (value) =>
+  value === null ? "–" : value.toFixed(Math.abs(value) < 10 ? 2 : 0).replace("-", "−");
+
+export function duration(seconds) {
+  if (seconds < 90) return `${Math.max(0, Math.round(seconds))} s`;
+  return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+}
+
+/** "Title: a, b and 3 more.", or nothing for an empty list. */
+export function listed(title, items, most = 10) {
+  const rest = items.length > most ? ` and ${items.length - most} more` : "";
+  return items.length ? `${title}: ${items.slice(0, most).join(", ")}${rest}.` : "";
+}
+
+export const sentences = (...parts) => parts.filter(Boolean).join(" ");

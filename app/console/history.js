@@ -1,0 +1,27 @@
+// The last bins of a session, stitched together from overlapping looks at it.
+
+const SECONDS = 8;
+const [FEWEST_BINS, MOST_BINS] = [128, 1000];
+
+/** `spikes[i]` and `emg[i]` are the rows of bin `first + i`, or null for a bin that was not seen. */
+export class History {
+  constructor(binSize) {
+    this.length = Math.min(MOST_BINS, Math.max(FEWEST_BINS, Math.round(SECONDS / binSize)));
+    this.first = this.next = 0;
+    this.spikes = Array(this.length).fill(null);
+    this.emg = Array(this.length).fill(null);
+  }
+
+  /** Take in a view's `recent`. */
+  add(recent) {
+    const next = recent.start + recent.spikes.length;
+    const first = Math.max(0, next - this.length);
+    const wasReset = next < this.next;
+    for (const name of ["spikes", "emg"]) {
+      const [seen, fresh] = [wasReset ? [] : this[name], recent[name]];
+      const row = (bin) => fresh[bin - recent.start] ?? seen[bin - this.first] ?? null;
+      this[name] = Array.from({ length: this.length }, (_, index) => row(first + index));
+    }
+    [this.first, this.next] = [first, next];
+  }
+}
