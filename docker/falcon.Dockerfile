@@ -1,15 +1,15 @@
 # The image for a FALCON M1 submission. Build it from the repository's root; see docs/falcon.md.
-FROM python:3.12-slim
+FROM python:3.11-slim
 
 # On CUDA, Triton compiles its launchers when the decoder starts.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml README.md /source/
+COPY pyproject.toml constraints.txt README.md /source/
 COPY app /source/app
 COPY cortexserve /source/cortexserve
 COPY models /source/models
 COPY training /source/training
-RUN pip install --no-cache-dir "/source[falcon]"
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[falcon]"
 
 ARG BUNDLE=runs/bundle
 COPY ${BUNDLE} /bundle
