@@ -96,7 +96,8 @@ def test_the_images_start_command_scores_minival(bundle, dandiset, tmp_path):
     environment |= {"EVALUATION_LOC": "local", "PHASE": "minival", "PYTHONPATH": str(ROOT)}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     start = json.loads(dockerfile.split("\nCMD ")[1])
-    done = subprocess.run(start, env=environment, cwd=tmp_path, capture_output=True, text=True, check=True)
+    done = subprocess.run(start, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     ours = [our_r2(bundle, date, falcon_day(date, 4)) for date in HELD_IN_DATES]
     assert json.loads(done.stdout)["Held In R2 Mean"] == pytest.approx(np.mean(ours), abs=1e-5)
     assert "in-sample" in done.stderr and not list(tmp_path.iterdir())
