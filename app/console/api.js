@@ -5,7 +5,7 @@ import { authorization, replaceKey, storedKey } from "./key.js";
 const POLL_TIMEOUT_MS = 8000;
 
 /** The service's stable `code`, with its `detail` as the message. */
-export class ServiceError extends Error {
+class ServiceError extends Error {
   constructor(code, detail) {
     super(detail);
     this.code = code;

@@ -2,9 +2,14 @@
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
-export const rounded = (value, digits) => value.toLocaleString("en", { maximumSignificantDigits: digits });
+export const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+const rounded = (value, digits) => value.toLocaleString("en", { maximumSignificantDigits: digits });
 
 export const milliseconds = (value) => `${rounded(value, value < 1 ? 2 : 3)} ms`;
+
+export const size = (bytes) =>
+  bytes < 2 ** 20 ? `${Math.ceil(bytes / 2 ** 10)} KiB` : `${rounded(bytes / 2 ** 20, 3)} MiB`;
 
 export const score = (value) =>
   value === null ? "–" : value.toFixed(Math.abs(value) < 10 ? 2 : 0).replace("-", "−");

@@ -1,7 +1,9 @@
 // The address picks what is shown: #decoding, #decoding/SESSION or #connectomes.
 
+import { offerFiles } from "./cohort-form.js";
 import { openDecoding } from "./decoding.js";
 import { byId } from "./dom.js";
+import { offerReport } from "./report.js";
 import { watchService } from "./service.js";
 import { linkTo } from "./session-list.js";
 import { offerSimulation } from "./simulation.js";
@@ -26,4 +28,6 @@ function route() {
 addEventListener("hashchange", route);
 route();
 watchService();
+offerFiles();
+offerReport();
 offerSimulation((id) => (location.hash = linkTo(id)));

@@ -1,11 +1,10 @@
 // The list of sessions, with a filter once it is long.
 
 import { byId, element, say, showState } from "./dom.js";
-import { count } from "./format.js";
+import { byName, count } from "./format.js";
 import { stateOf } from "./session-facts.js";
 
 const [FILTER_FROM, MOST_ROWS] = [9, 100];
-const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export const linkTo = (id) => `#decoding/${id}`;
 
