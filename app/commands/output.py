@@ -13,7 +13,7 @@ UrlOption = Annotated[
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yield a function that moves a bar on by so many steps. Only a terminal shows the bar."""
     from rich.console import Console
     from rich.progress import Progress

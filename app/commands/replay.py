@@ -1,0 +1,110 @@
+"""`cortexserve replay`."""
+
+import json
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from app.commands.output import JsonFlag, UrlOption
+from cortexserve.errors import InputError
+
+if TYPE_CHECKING:
+    from cortexserve.recording import Recording
+
+FILES = ("predictions.npz", "emg.png", "summary.json")
+
+
+def replay(
+    recording: Annotated[Path, Argument(help="A .npz, .nwb or .zarr recording.")],
+    calibration_s: Annotated[float, Option(help="Calibrate on this many seconds from the start.")] = 60.0,
+    labels: Annotated[bool, Option(help="Calibrate on the EMG too, not on the spikes alone.")] = True,
+    seconds: Annotated[float | None, Option(help="Stream only this much of the rest.")] = None,
+    real_time: Annotated[bool, Option("--real-time", help="Stream at real speed, not flat out.")] = False,
+    out: Annotated[Path | None, Option(help="The folder to write; a new NAME-replay by default.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results in --out.")] = False,
+    url: UrlOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Calibrate on the start of a recording, stream the rest bin by bin, and score it."""
+    from app.commands.replay_results import save_results, summarise
+    from app.commands.replay_run import run_replay
+    from cortexserve import Client
+    from cortexserve.client.transport import check_seconds
+    from cortexserve.recording import read_recording
+
+    check_seconds(**{"--calibration-s": calibration_s, "--seconds": 1 if seconds is None else seconds})
+    out = _choose_folder(out, recording, overwrite)
+    with Client(url) as client:
+        decoder = client.models()["decoder"]
+        # Only NWB holds the spike times, to bin at the size that a checkpoint takes.
+        bin_size_s = decoder.get("bin_size_s") if recording.suffix.lower() == ".nwb" else None
+        start, rest = _split(read_recording(recording, bin_size_s=bin_size_s), calibration_s, seconds)
+        run = run_replay(client, start, rest, labels, real_time)
+    summary = {"recording": str(recording), "decoder": decoder["name"], **summarise(run), "out": str(out)}
+    save_results([out / name for name in FILES], run, summary)
+    if as_json:
+        print(json.dumps(summary))
+    else:
+        _show(summary)
+
+
+def _choose_folder(out: Path | None, recording: Path, overwrite: bool) -> Path:
+    if out is None:
+        names = (Path(f"{recording.stem}-replay{f'-{n}' if n > 1 else ''}") for n in count(1))
+        return next(name for name in names if not name.exists())
+    if next(path for path in (out, *out.absolute().parents) if path.exists()).is_file():
+        raise InputError(f"--out must be a folder, and {out} is a file or lies in one.")
+    for path in (out / name for name in FILES):
+        if path.resolve() == recording.resolve():
+            raise InputError(f"The results would replace the recording {path}: choose another --out.")
+        if path.exists() and not overwrite:
+            raise InputError(f"{path} exists already. Choose another --out, or pass --overwrite.")
+    return out
+
+
+def _split(day: "Recording", calibration_s: float, seconds: float | None) -> tuple["Recording", "Recording"]:
+    first = max(1, round(min(calibration_s / day.bin_size_s, len(day))))
+    if first >= len(day):
+        raise InputError(
+            f"The recording lasts {len(day) * day.bin_size_s:g} s, so calibrating on {calibration_s:g} s "
+            "leaves nothing to score. Lower --calibration-s."
+        )
+    bins = len(day) if seconds is None else max(1, round(min(seconds / day.bin_size_s, len(day))))
+    return day[:first], day[first : first + bins]
+
+
+def _show(summary: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    def figure(value: float | None) -> str:
+        return "none" if value is None else f"{value:.2f}"
+
+    latency, calibration, bin_size_s = summary["latency_ms"], summary["calibration"], summary["bin_size_s"]
+    fit = (
+        "spikes alone"
+        if calibration["r2_after"] is None
+        else f"R² {calibration['r2_after']:.2f} cross-validated"
+    )
+    rows = {
+        "Decoder": summary["decoder"],
+        "Calibrated on": f"the first {summary['first_bin'] * bin_size_s:g} s ({fit})",
+        "Streamed": f"the next {summary['bins'] * bin_size_s:g} s: {summary['bins']:,} bins of "
+        f"{bin_size_s * 1000:g} ms" + (", until interrupted" if summary["interrupted"] else ""),
+        "R²": f"{figure(summary['r2'])}, variance-weighted, on {summary['scored_bins']:,} unseen bins",
+        "Per muscle": ", ".join(f"{name}\xa0{figure(r2)}" for name, r2 in summary["r2_per_muscle"].items()),
+        "Round trip": f"median {latency['median']:.2f} ms, 99th percentile {latency['p99']:.2f} ms, "
+        f"longest {latency['max']:.1f} ms; {summary['late_bins']:,} bins late",
+        "Drift": summary["drift"],
+        "Recoveries": summary["recoveries"],
+        "Saved": f"{summary['out']}: {', '.join(FILES)}",
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, text in rows.items():
+        if text:
+            table.add_row(name, str(text))
+    Console(markup=False, emoji=False, highlight=False).print(table)

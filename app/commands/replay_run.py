@@ -1,0 +1,74 @@
+"""Playing a recording to the service as a rig would."""
+
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from app.commands.output import progress
+from cortexserve.client import CalibrationReport, Client, Session
+from cortexserve.errors import CortexServeError
+from cortexserve.recording import Recording
+
+
+@dataclass(frozen=True)
+class Run:
+    """`streamed` begins at bin `first_bin` of the file. `emg` is the prediction for it, with the columns of
+    `calibration.muscles`. `delays_s` run from when each bin was due, and `latencies_s` from its sending."""
+
+    calibration: CalibrationReport
+    first_bin: int
+    streamed: Recording
+    emg: np.ndarray
+    latencies_s: np.ndarray
+    delays_s: np.ndarray
+    drift: str | None
+    recoveries: int
+    interrupted: bool
+
+
+def run_replay(client: Client, start: Recording, rest: Recording, labels: bool, real_time: bool) -> Run:
+    """Calibrate on `start` and stream `rest`, in a session of its own that is deleted afterwards."""
+    session = client.session(f"replay-{secrets.token_hex(8)}")
+    try:
+        with progress("Calibrating", None):
+            report = session.calibrate(
+                start.spikes,
+                start.emg if labels else None,
+                mask=start.mask if labels else None,
+                bin_size_s=start.bin_size_s,
+                muscles=start.muscles if labels else None,
+                unit_ids=start.unit_ids,
+            )
+        return _stream(session, report, len(start), rest, real_time)
+    finally:
+        with suppress(CortexServeError):
+            session.delete()
+
+
+def _stream(session: Session, report: CalibrationReport, first: int, rest: Recording, real_time: bool) -> Run:
+    emg = np.empty((len(rest), len(report.muscles)), np.float32)
+    latencies, delays = np.empty((2, len(rest)))
+    done, drift = 0, None
+    with progress("Streaming", len(rest)) as advance:
+        began = time.perf_counter()
+        try:
+            for counts in rest.spikes:
+                due = began + done * rest.bin_size_s if real_time else time.perf_counter()
+                if (wait := due - time.perf_counter()) > 0:
+                    time.sleep(wait)
+                sent = time.perf_counter()
+                emg[done] = session.step(counts)
+                answered = time.perf_counter()
+                latencies[done], delays[done] = answered - sent, answered - due
+                if drift is None and session.drift.recalibrate:
+                    drift = f"from {(first + done) * rest.bin_size_s:.0f} s: {session.drift.reason}"
+                done += 1
+                advance(1)
+        except KeyboardInterrupt:
+            if not done:
+                raise
+    results = emg[:done], latencies[:done], delays[:done]
+    return Run(report, first, rest[:done], *results, drift, session.recoveries, interrupted=done < len(rest))
