@@ -1,17 +1,30 @@
 """The application: `uvicorn app.main:app`, or `cortexserve serve`."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from app import connectomes_openapi
+from app.connectomes import Connectomes
 from app.gate import Gate
 from app.logs import configure_logs
 from app.openapi import add_examples
-from app.routes import calibrate, console, decode, operations, sessions, stream
+from app.routes import (
+    abide,
+    abide_analyses,
+    abide_files,
+    abide_sites,
+    calibrate,
+    console,
+    decode,
+    operations,
+    sessions,
+    stream,
+)
 from app.service import Service
 from app.settings import Settings, read_settings
 from cortexserve import __version__
@@ -33,8 +46,10 @@ def create_app(settings: Settings, service: Service | None = None) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         configure_logs()
         app.state.service = service or Service(settings)
+        app.state.connectomes = Connectomes(app.state.service)
         async with app.state.service.running():
-            yield
+            with closing(app.state.connectomes):
+                yield
 
     app = FastAPI(
         title="cortexserve",
@@ -44,10 +59,17 @@ def create_app(settings: Settings, service: Service | None = None) -> FastAPI:
         redoc_url=None,
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
     )
-    for routes in (calibrate, decode, stream, sessions, operations, console):
+    connectomes = abide, abide_analyses, abide_sites, abide_files
+    for routes in (calibrate, decode, stream, sessions, *connectomes, operations, console):
         app.include_router(routes.router)
     app.add_middleware(Gate, settings=settings, decode=decode.decode)
-    add_examples(app, lambda: calibrate.examples(app.state.service))
+    add_examples(
+        app,
+        lambda: (
+            calibrate.examples(app.state.service)
+            | connectomes_openapi.examples(app.state.service.connectome.atlas)
+        ),
+    )
     return app
 
 

@@ -1,0 +1,123 @@
+"""Serving the connectome model: whose turn it is, and the sites stored for it."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+import safetensors.numpy
+from starlette.requests import ClientDisconnect, Request
+
+from app import limits
+from app.scheduler import Lane, Turns
+from app.service import Service
+from cortexserve.cohort import Cohort
+from cortexserve.errors import ConflictError, LimitError, NotFoundError, UnavailableError
+from models.connectome.base import Arrays, ConnectomeModel
+from models.connectome.splits import slices
+
+# Subjects in one turn at the model. The sizes are fixed, so that a repeated request rounds the same way.
+SLICE, SLOW_SLICE, GPU_SLICE = 16, 2, 64
+SLOW_PARAMETERS = 10_000_000
+
+Result = TypeVar("Result")
+
+
+class Connectomes:
+    """The model runs on the service's lane, a slice at a time, so that requests take turns.
+
+    Other work has lanes by its length, so that short work never waits behind long: `arrays` parses and
+    writes bodies, `analyses` reads files and fits clusters and sites, and `reports` makes reports.
+    """
+
+    def __init__(self, service: Service) -> None:
+        self.model, self._lane, self._shelf = service.connectome, service.connectome_lane, service.store.sites
+        self.arrays, self.analyses = Lane("connectome bodies", 2), Lane("connectome analyses", 2)
+        self.reports = Lane("reports", 1)
+        slow = self.model.describe().get("parameters", 0) > SLOW_PARAMETERS
+        self.slice = GPU_SLICE if self.model.device.type != "cpu" else SLOW_SLICE if slow else SLICE
+        self._loop, self._closed, self._site_turns = asyncio.get_running_loop(), False, Turns()
+
+    async def in_slices(
+        self, request: Request, work: Callable[[Cohort], Result], cohort: Cohort, size: int | None = None
+    ) -> list[Result]:
+        """`work` on the model's lane, for each slice of the cohort. It stops if the client leaves."""
+        results: list[Result] = []
+        for rows in slices(len(cohort), size or self.slice):
+            if results and await request.is_disconnected():
+                raise ClientDisconnect
+            results.append(await self._lane.run(work, cohort.take(rows), always=bool(results)))
+        return results
+
+    def in_turn(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """From another lane's thread: run `work` on the model's lane, and wait for it."""
+        turn = asyncio.run_coroutine_threadsafe(self._lane.run(work, *arguments, always=True), self._loop)
+        while not self._closed:
+            try:
+                return turn.result(timeout=1)
+            except TimeoutError:
+                continue
+        raise UnavailableError("The service is shutting down.")
+
+    def shared(self) -> ConnectomeModel:
+        """The model for another lane's thread: its features and forward passes wait for their turn."""
+        shared: Any = copy.copy(self.model)
+        shared.features = partial(self.in_turn, self.model.features)
+        shared.run = partial(self.in_turn, self.model.run)
+        return shared
+
+    async def site_names(self) -> list[str]:
+        return await self._shelf.names(self.model.fingerprint)
+
+    async def sites(self, names: Iterable[str | None]) -> dict[str, Arrays]:
+        """The stored sites among `names`. They are read afresh, since another replica may change them."""
+        wanted = set(names) - {None, *self.model.sites}
+        found = {}
+        for name in await self.site_names() if wanted else []:
+            if name in wanted and (data := await self._shelf.get(self.model.fingerprint, name)):
+                found[name] = safetensors.numpy.load(data)
+        return found
+
+    async def check_site(self, name: str, replace: bool) -> bool:
+        """Refuse a name that a site cannot be stored under. Returns whether a stored site has it."""
+        self._refuse_training_site(name)
+        names = await self.site_names()
+        if name in names and not replace:
+            raise ConflictError(
+                "A site of this name is stored. Choose another name, or set replace=true.", "site_exists"
+            )
+        if name not in names and len(names) >= limits.STORED_SITES:
+            raise LimitError(f"At most {limits.STORED_SITES:,} sites are stored for a model: delete some.")
+        return name in names
+
+    async def store_site(self, name: str, site: Arrays, replace: bool) -> bool:
+        """Commit a site. Returns whether it replaced one."""
+        data = safetensors.numpy.save({key: array.copy(order="C") for key, array in site.items()})
+        async with self._site_turns(name):
+            replaced = await self.check_site(name, replace)
+            await self._shelf.put(self.model.fingerprint, name, data)
+        return replaced
+
+    async def delete_site(self, name: str) -> None:
+        self._refuse_training_site(name)
+        if name not in await self.site_names() or not await self._shelf.delete(self.model.fingerprint, name):
+            raise NotFoundError("No such site is stored for this model: GET /abide/sites lists them.")
+
+    def close(self) -> None:
+        self._closed = True
+        for lane in (self.arrays, self.analyses, self.reports):
+            lane.close()
+
+    def _refuse_training_site(self, name: str) -> None:
+        # Were these replaceable, no request that names one could be answered with the database down.
+        if name in self.model.sites:
+            raise ConflictError(
+                "The model was trained on a site of this name, whose offset is part of the checkpoint. "
+                "Store new data under another name.",
+                "training_site",
+            )
+
+
+def connectomes_of(request: Request) -> Connectomes:
+    return request.app.state.connectomes

@@ -1,0 +1,1 @@
+"""A cohort from its files to tables and an HTML report, for `cortexserve cohort` and `/abide/report`."""

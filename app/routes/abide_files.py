@@ -1,0 +1,76 @@
+"""`POST /abide/read` and `/abide/report`, which take files."""
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from app import limits
+from app.bodies import json_response
+from app.connectomes import connectomes_of
+from app.connectomes_openapi import documented_input
+from app.connectomes_requests import Options, read_files
+from app.report.inputs import Inputs
+from app.routes.abide import encoded
+from cortexserve.errors import LimitError
+
+router = APIRouter(prefix="/abide", tags=["connectomes"])
+
+DECIMALS = 6
+
+
+class ReadAnswer(Struct, kw_only=True):
+    """A request for the routes that score, as it stands. null is missing or unknown."""
+
+    ids: list[str]
+    read_as: list[str]
+    flags: list[list[str]]
+    sites: list[str | None]
+    labels: list[int | None]
+    n_timepoints: list[float | None]
+    mean_fd: list[float | None]
+    phenotype: dict[str, list[float | str | None]]
+    unreadable: list[dict[str, str]]
+    rows_without_subject: list[str]
+    subjects_without_row: list[str]
+    values: str = "z"
+    order: str = "upper"
+    vectors: list[list[float | None]]
+
+
+@router.post("/read", openapi_extra=documented_input(ReadAnswer, Options))
+async def read(request: Request) -> Response:
+    """Files as vectors in the cohort's convention. An unreadable file is listed, and does not stop the rest.
+
+    An image sent without `atlas_image` makes nilearn download Schaefer-100, once.
+    """
+    _, inputs = await read_files(request, Options, limits.SUBJECTS, strict=False)
+    return await connectomes_of(request).arrays.run(_read_answer, inputs, always=True)
+
+
+def _read_answer(inputs: Inputs) -> Response:
+    cohort = inputs.cohort
+    too_large = LimitError(
+        f"The answer would be over the {limits.JSON_BYTES // limits.MIB} MiB that the other routes take as "
+        "JSON. Send fewer files, or send them to those routes themselves, in the same form."
+    )
+    if cohort.vectors.size * len("0.0,") > limits.JSON_BYTES:
+        raise too_large
+    columns = list(cohort.phenotype.items())[: limits.PHENOTYPE_COLUMNS]
+    answer = ReadAnswer(
+        ids=[name[-limits.ID_LENGTH :] for name in cohort.ids],
+        read_as=cohort.read_as,
+        flags=cohort.flags,
+        sites=[site and site[: limits.ID_LENGTH] for site in cohort.sites],
+        labels=[None if np.isnan(label) else int(label) for label in cohort.labels],
+        n_timepoints=cohort.n_timepoints.tolist(),
+        mean_fd=cohort.mean_fd.tolist(),
+        phenotype={name[: limits.ID_LENGTH]: column.tolist() for name, column in columns},
+        unreadable=[{"file": name, "reason": reason} for name, reason in inputs.unreadable.items()],
+        rows_without_subject=inputs.rows_without_subject,
+        subjects_without_row=inputs.subjects_without_row,
+        vectors=encoded(vector.astype(float).round(DECIMALS).tolist() for vector in cohort.vectors),
+    )
+    response = json_response(answer)
+    if len(response.body) > limits.JSON_BYTES:
+        raise too_large
+    return response
