@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,7 +15,7 @@ from app import limits
 from app.scheduler import Lane, Turns
 from app.service import Service
 from cortexserve.cohort import Cohort
-from cortexserve.errors import ConflictError, LimitError, NotFoundError, UnavailableError
+from cortexserve.errors import ConflictError, LimitError, NotFoundError, OverloadedError, UnavailableError
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.splits import slices
 
@@ -34,7 +36,7 @@ class Connectomes:
     def __init__(self, service: Service) -> None:
         self.model, self._lane, self._shelf = service.connectome, service.connectome_lane, service.store.sites
         self.arrays, self.analyses = Lane("connectome bodies", 2), Lane("connectome analyses", 2)
-        self.reports = Lane("reports", 1)
+        self.reports, self._reports_open = Lane("reports", 1), 0
         slow = self.model.describe().get("parameters", 0) > SLOW_PARAMETERS
         self.slice = GPU_SLICE if self.model.device.type != "cpu" else SLOW_SLICE if slow else SLICE
         self._loop, self._closed, self._site_turns = asyncio.get_running_loop(), False, Turns()
@@ -53,12 +55,25 @@ class Connectomes:
     def in_turn(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """From another lane's thread: run `work` on the model's lane, and wait for it."""
         turn = asyncio.run_coroutine_threadsafe(self._lane.run(work, *arguments, always=True), self._loop)
-        while not self._closed:
-            try:
-                return turn.result(timeout=1)
-            except TimeoutError:
-                continue
-        raise UnavailableError("The service is shutting down.")
+        while not futures.wait([turn], timeout=1).done:
+            self.check_open()
+        return turn.result()
+
+    def check_open(self, *_: object) -> None:
+        """Ends a thread's long work at shutdown, which would otherwise wait for it."""
+        if self._closed:
+            raise UnavailableError("The service is shutting down.")
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """A waiting report holds its whole cohort in memory, so few may wait."""
+        if self._reports_open >= limits.REPORTS_AT_ONCE:
+            raise OverloadedError("Other reports are being made: try again shortly.")
+        self._reports_open += 1
+        try:
+            yield
+        finally:
+            self._reports_open -= 1
 
     def shared(self) -> ConnectomeModel:
         """The model for another lane's thread: its features and forward passes wait for their turn."""

@@ -1,17 +1,22 @@
 """`POST /abide/read` and `/abide/report`, which take files."""
 
+from typing import Annotated, Literal
+
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from msgspec import Struct
+from msgspec import Meta, Struct
+from starlette.responses import HTMLResponse
 
 from app import limits
 from app.bodies import json_response
 from app.connectomes import connectomes_of
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Options, read_files
+from app.connectomes_uploads import as_fields
+from app.report.analysis import analyse
 from app.report.inputs import Inputs
 from app.routes.abide import encoded
-from cortexserve.errors import LimitError
+from cortexserve.errors import InputError, LimitError
 
 router = APIRouter(prefix="/abide", tags=["connectomes"])
 
@@ -45,6 +50,37 @@ async def read(request: Request) -> Response:
     """
     _, inputs = await read_files(request, Options, limits.SUBJECTS, strict=False)
     return await connectomes_of(request).arrays.run(_read_answer, inputs, always=True)
+
+
+class ReportOptions(Options, kw_only=True):
+    fit: Annotated[
+        bool | None,
+        Meta(description="Fit tangent on these subjects: the default unless a checkpoint is served"),
+    ] = None
+    offsets: Literal["all", "controls", "none"] | None = None
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+
+
+@router.post("/report", response_class=HTMLResponse, openapi_extra=documented_input(None, ReportOptions))
+async def report(request: Request) -> Response:
+    """The self-contained HTML report of `cortexserve cohort`. Nothing is stored."""
+    serving = connectomes_of(request)
+    with serving.reporting():
+        options, inputs = await read_files(request, ReportOptions, limits.REPORT_SUBJECTS, strict=False)
+        fit = serving.model.reference is None if options.fit is None else options.fit
+        model, sites = (None, {}) if fit else (serving.shared(), await serving.sites(inputs.cohort.sites))
+
+        def make() -> Response:
+            from app.report.page import CONTENT_POLICY, render_report  # matplotlib takes long to import.
+
+            try:
+                results = analyse(inputs, model, sites, options.offsets, options.seed, serving.check_open)
+            except InputError as error:
+                raise InputError(as_fields(error.detail), error.code) from None
+            headers = {"content-security-policy": CONTENT_POLICY, "cache-control": "no-store"}
+            return HTMLResponse(render_report(results), headers=headers)
+
+        return await serving.reports.run(make)
 
 
 def _read_answer(inputs: Inputs) -> Response:
