@@ -4,6 +4,8 @@ export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${
 
 export const byName = new Intl.Collator("en", { numeric: true }).compare;
 
+export const within = (value, least, most) => Math.min(most, Math.max(least, value));
+
 const rounded = (value, digits) => value.toLocaleString("en", { maximumSignificantDigits: digits });
 
 export const milliseconds = (value) => `${rounded(value, value < 1 ? 2 : 3)} ms`;

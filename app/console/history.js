@@ -1,12 +1,14 @@
 // The last bins of a session, stitched together from overlapping looks at it.
 
+import { within } from "./format.js";
+
 const SECONDS = 8;
 const [FEWEST_BINS, MOST_BINS] = [128, 1000];
 
 /** `spikes[i]` and `emg[i]` are the rows of bin `first + i`, or null for a bin that was not seen. */
 export class History {
   constructor(binSize) {
-    this.length = Math.min(MOST_BINS, Math.max(FEWEST_BINS, Math.round(SECONDS / binSize)));
+    this.length = within(Math.round(SECONDS / binSize), FEWEST_BINS, MOST_BINS);
     this.first = this.next = 0;
     this.spikes = Array(this.length).fill(null);
     this.emg = Array(this.length).fill(null);

@@ -1,8 +1,9 @@
 // The plots, on uPlot. Each function fills an element, and returns `draw` and `destroy`.
 
+import { within } from "./format.js";
+
 const FONT = "11px Inter, system-ui, sans-serif";
-const [LABEL_WIDTH, LABEL_LETTERS, TIME_AXIS_HEIGHT] = [66, 9, 30];
-const RASTER_HEIGHT = 200;
+const [LABEL_LETTERS, AXIS_HEIGHT] = [20, 30];
 // A mark's opacity for 0, 1, 2 and more spikes.
 const OPACITY = [0, 90, 170, 255];
 // Bins that went by between two looks are shaded, so that they do not pass for silence.
@@ -20,12 +21,22 @@ const axis = (options) => ({
 });
 const timeAxis = () =>
   axis({
-    size: TIME_AXIS_HEIGHT,
+    size: AXIS_HEIGHT,
     space: 70,
     grid: { stroke: colour("line"), width: 1 },
     values: (_, seconds) => seconds.map((second) => `${second.toLocaleString("en")} s`),
   });
 const times = (history, binSize) => history.emg.map((_, index) => (history.first + index) * binSize);
+
+const short = (name) => (name.length > LABEL_LETTERS ? `${name.slice(0, LABEL_LETTERS - 1)}…` : name);
+
+/** Room for the muscles' names. The raster leaves the same, so that the two share their time axis. */
+function labelWidth(muscles) {
+  const ruler = Object.assign(new OffscreenCanvas(1, 1).getContext("2d"), { font: FONT });
+  return Math.ceil(
+    8 + Math.max(...["1,000", ...muscles].map((name) => ruler.measureText(short(name)).width)),
+  );
+}
 
 /** `dataOf` turns the arguments of `draw` into uPlot's columns. */
 function mount(parent, options, yRange, dataOf) {
@@ -55,7 +66,7 @@ function mount(parent, options, yRange, dataOf) {
 }
 
 /** Counts as a picture of one pixel per bin and unit, which costs the same however many spikes there are. */
-export function rasterPlot(parent, { units, bin_size_s }, history) {
+export function rasterPlot(parent, { units, muscles, bin_size_s }, history) {
   const picture = new OffscreenCanvas(history.length, units).getContext("2d");
   const pixels = picture.createImageData(history.length, units);
 
@@ -78,9 +89,9 @@ export function rasterPlot(parent, { units, bin_size_s }, history) {
   }
 
   const options = {
-    height: RASTER_HEIGHT,
+    height: AXIS_HEIGHT + within(units, 170, 400),
     series: [{}, { paths: () => null, points: { show: false } }],
-    axes: [timeAxis(), axis({ size: LABEL_WIDTH, incrs: [1, 2, 5, 10, 20, 50, 100, 200, 500] })],
+    axes: [timeAxis(), axis({ size: labelWidth(muscles), incrs: [1, 2, 5, 10, 20, 50, 100, 200, 500] })],
     hooks: { draw: [paint] },
   };
   return mount(
@@ -95,7 +106,6 @@ export function rasterPlot(parent, { units, bin_size_s }, history) {
 export function tracesPlot(parent, { muscles, bin_size_s }, history, truth) {
   const ranges = muscles.map(() => ({ low: Infinity, high: -Infinity }));
   const lane = (muscle) => muscles.length - 1 - muscle;
-  const short = (name) => (name.length > LABEL_LETTERS ? `${name.slice(0, LABEL_LETTERS - 1)}…` : name);
 
   function columns() {
     const tables = [history.emg];
@@ -118,12 +128,12 @@ export function tracesPlot(parent, { muscles, bin_size_s }, history, truth) {
 
   const lines = (name, width) => muscles.map(() => line(name, width));
   const options = {
-    height: TIME_AXIS_HEIGHT + Math.max(24 * muscles.length, Math.min(320, 80 * muscles.length)),
+    height: AXIS_HEIGHT + muscles.length * within(320 / muscles.length, 24, 80),
     series: [{}, ...(truth ? lines("truth", 1) : []), ...lines("accent", 1.4)],
     axes: [
       timeAxis(),
       axis({
-        size: LABEL_WIDTH,
+        size: labelWidth(muscles),
         splits: () => muscles.map((_, muscle) => lane(muscle) + 0.3),
         values: () => muscles.map(short),
       }),

@@ -35,6 +35,7 @@ function setWaiting(waiting) {
   byId("make-report").textContent = waiting ? "Working…" : "Make the report";
   byId("cohort-fields").disabled = waiting;
   byId("report-wait").hidden = !waiting;
+  byId("no-report-hint").hidden = waiting;
   say("no-report-title", waiting ? "Reading and scoring…" : "No report yet");
 }
 
@@ -51,7 +52,9 @@ function clear() {
 
 function show(html) {
   const src = (byId("download").href = URL.createObjectURL(html));
-  byId("report-frame").replaceChildren(element("iframe", { sandbox: "", title: "Cohort report", src }));
+  // Without its origin a frame cannot follow links within the report. Never add allow-scripts beside this.
+  const sandbox = "allow-same-origin";
+  byId("report-frame").replaceChildren(element("iframe", { sandbox, title: "Cohort report", src }));
   byId("report").hidden = false;
   byId("no-report").hidden = true;
   byId("report").scrollIntoView({ block: "nearest" });

@@ -60,7 +60,7 @@ export function showMuscles({ calibration }) {
     element(
       "tr",
       {},
-      element("th", { scope: "row", title: calibration.muscles[muscle] }, calibration.muscles[muscle]),
+      element("th", { scope: "row" }, calibration.muscles[muscle]),
       element("td", {}, element("progress", { value: Math.max(0, r2 ?? 0), ariaHidden: "true" })),
       element("td", {}, score(r2)),
     );

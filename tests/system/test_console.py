@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from app.commands.cohort import cohort
 from tests.support.connectome_files import r_matrix, series_of, true_z, write_table, write_xcpd_run
 from tests.support.decoders import day, tiny_checkpoint
 from tests.support.service import calibration_body, served
@@ -313,6 +314,12 @@ def report_of(page):
     return page.frame_locator("iframe").locator("body")
 
 
+def downloaded(page):
+    with page.expect_download() as download:
+        page.click("#download")
+    return download.value.path().read_text("utf-8")
+
+
 def test_files_give_a_report_that_can_be_downloaded(page, api, tmp_path):
     names = [MARKUP, *(f"sub-{number}" for number in range(1, 6))]
     files = [write_table(tmp_path / f"{name}.csv", r_matrix(number)) for number, name in enumerate(names)]
@@ -326,10 +333,10 @@ def test_files_give_a_report_that_can_be_downloaded(page, api, tmp_path):
     for text in (*names, "Utrecht"):
         expect(report).to_contain_text(text)
     expect(report).not_to_contain_text("people.csv")
-    assert page.get_attribute("iframe", "sandbox") == ""
-    with page.expect_download() as download:
-        page.click("#download")
-    assert "sub-5" in download.value.path().read_text("utf-8")
+    assert page.get_attribute("iframe", "sandbox") == "allow-same-origin"
+    report.get_by_role("link", name="All scans").click()
+    expect(report.locator("#scans")).to_be_in_viewport()
+    assert "sub-5" in downloaded(page)
     assert is_no_wider_than_a_phone(page)
     page.click("#clear")
     expect(page.locator("#report")).to_be_hidden()
@@ -337,7 +344,7 @@ def test_files_give_a_report_that_can_be_downloaded(page, api, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["drop", "pick"])
-def test_a_pipeline_folder_is_sent_without_what_the_reader_passes_over(page, tmp_path, how):
+def test_a_pipeline_folder_gives_the_commands_report(page, tmp_path, how):
     folder = tmp_path / "xcp_d"
     for number in range(3):
         write_xcpd_run(folder / f"sub-{number}" / "func", f"sub-{number}_task-rest", series_of(number))
@@ -353,6 +360,8 @@ def test_a_pipeline_folder_is_sent_without_what_the_reader_passes_over(page, tmp
     expect(page.locator("#chosen-count")).to_contain_text("33 files")
     expect(page.locator("#passed-over")).to_contain_text("126 files")
     expect(report_of(page)).to_contain_text("sub-2")
+    cohort([folder], tmp_path / "out", device="cpu")
+    assert downloaded(page) == (tmp_path / "out" / "report.html").read_text("utf-8")
 
 
 def test_a_refusal_is_shown_and_an_option_mends_it(page, tmp_path):
