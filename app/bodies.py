@@ -5,6 +5,7 @@ live bins through.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -27,11 +28,11 @@ Body = TypeVar("Body")
 
 
 def too_large(limit: int) -> LimitError:
-    remedy = f", or send .npy with the content type {NPY_TYPE}" if limit == limits.JSON_BYTES else ""
+    remedy = f", or send /decode and /abide a .npy body as {NPY_TYPE}" if limit == limits.JSON_BYTES else ""
     return LimitError(f"The body is over the limit of {limit // limits.MIB} MiB: split it{remedy}.")
 
 
-def read_json(body: bytes, kind: type[Body]) -> Body:
+def read_json(body: bytes | msgspec.Raw, kind: type[Body]) -> Body:
     """Parse a body as a msgspec Struct. Declare large arrays as `list[msgspec.Raw]`, for `read_rows`."""
     if len(body) > limits.JSON_BYTES:
         raise too_large(limits.JSON_BYTES)
@@ -43,7 +44,7 @@ def read_json(body: bytes, kind: type[Body]) -> Body:
             problem = "It holds an unknown field or choice"
         raise InputError(f"The body does not fit this route (see /docs). {problem[:200]}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        if b"NaN" in body or b"Infinity" in body:
+        if re.search(rb"NaN|Infinity", body):
             raise InputError("The body holds NaN or Infinity: JSON has neither. Missing is null.") from None
         reason = error if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
         raise InputError(f"The body is not valid JSON ({reason}).", "invalid_json") from None

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +16,14 @@ from app.scheduler import Lane, LoopWatch, Turns
 from app.sessions import Answer, Fit, Session
 from app.settings import Settings
 from app.store import Store
-from cortexserve.errors import ConflictError, LimitError, NotFoundError, OverloadedError, UnavailableError
+from cortexserve.errors import (
+    ConflictError,
+    InputError,
+    LimitError,
+    NotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
 from models.emg.calibration_files import dump_calibration, load_calibration
 from models.emg.decoding import check_width, decode
 from models.emg.drift import DriftMonitor
@@ -42,6 +51,7 @@ class Decoding:
         self._decoder, self._settings = runner.decoder, settings
         self._bins, self._changes = Turns(), Turns()
         self._refused_as_stale: dict[str, float] = {}
+        self._reread_at: dict[str, float] = {}
 
     async def decode(
         self, name: str, spikes: np.ndarray, start: int | None, over_gaps: bool, reuse: bool
@@ -52,7 +62,7 @@ class Decoding:
             session = self.sessions.get(name)
             if session and (answer := session.repeated(start, spikes)):
                 return answer
-            if session is None or _may_have_moved(session, start):
+            if session is None or self._may_be_outdated(name, session, start):
                 session = await self._begin(name, session, start, over_gaps, reuse)
             start = session.place(start, over_gaps)
             calibration = session.calibration
@@ -112,13 +122,27 @@ class Decoding:
 
     async def _refreshed(self, name: str, session: Session | None) -> Session | None:
         """`session` with the stored calibration. None if there is nothing to decode with."""
+        self._reread_at.pop(name, None)
         if session is None:
             return self._new(await self.stored(name))
         try:
             fit = await asyncio.wait_for(self.stored(name), PATIENCE_S)
         except (UnavailableError, OverloadedError, TimeoutError):
+            self._reread_at.setdefault(name, time.monotonic() + AWAY_S)
             return session
-        return self._switched(session, fit)
+        return self._keep(name, self._switched(session, fit))
+
+    def _may_be_outdated(self, name: str, session: Session, start: int | None) -> bool:
+        now, gap = time.monotonic(), start is not None and start > session.next
+        away = gap or session.next == 0 or now - session.used_at > AWAY_S
+        return away or now >= self._reread_at.get(name, math.inf)
+
+    def _keep(self, name: str, session: Session | None) -> Session | None:
+        if session:
+            self.sessions[name] = session
+        else:
+            self.sessions.pop(name, None)
+        return session
 
     def _new(self, fit: Fit | None) -> Session | None:
         calibration = fit.calibration if fit else self._decoder.uncalibrated
@@ -168,26 +192,23 @@ class Decoding:
         """Run `make` on the present calibration as bulk work, and adopt its result if it says to."""
         async with self._changes(name):
             self._require_room(name)
-            fit, adopt = await self._bulk.run(make, await self.stored(name))
+            previous = None
+            with suppress(InputError):  # a damaged one must not block its own replacement
+                previous = await self.stored(name)
+            fit, adopt = await self._bulk.run(make, previous)
             if adopt:
                 data = dump_calibration(self._decoder, *fit)
                 await self._store.calibrations.put(self._decoder.fingerprint, name, data)
                 async with self._bins(name, always=True):
-                    if session := self._switched(self.sessions.get(name), fit):
-                        self.sessions[name] = session
+                    self._keep(name, self._switched(self.sessions.get(name), fit))
             logger.info("calibration", extra={"session": name, "applied": adopt, "r2": fit.report.r2_after})
             return fit, adopt
 
     async def reset(self, name: str) -> Session:
         async with self._bins(name):
-            known = await self.require(name)
-            refreshed = await self._refreshed(name, known) if name in self.sessions else known
-            session = self._new(refreshed.fit) if refreshed else None
-            if name in self.sessions:
-                del self.sessions[name]
-                if session:
-                    self.sessions[name] = session
-            return session or await self.require(name)
+            if name in self.sessions and (session := await self._refreshed(name, self.sessions[name])):
+                self._keep(name, self._new(session.fit))
+            return await self.require(name)
 
     async def delete(self, name: str) -> None:
         async with self._changes(name):
@@ -196,6 +217,16 @@ class Decoding:
                 if self.sessions.pop(name, None) is None and not was_stored:
                     raise NotFoundError("There is no such session.", "no_session")
             logger.info("session deleted", extra={"session": name})
+
+    def is_busy(self) -> bool:
+        """Whether any bins are being decoded or wait their turn."""
+        return any(self._bins)
+
+    async def follow(self) -> None:
+        """Note calibrations that other replicas change: an open socket stays here when its session moves."""
+        async for changed in self._store.calibrations.changes():
+            for name in [*self.sessions, *self._bins] if changed is None else [changed]:
+                self._reread_at[name] = 0.0
 
     async def expire(self) -> None:
         """Drop idle sessions from memory, for as long as the service runs. Their calibrations stay stored."""
@@ -206,11 +237,8 @@ class Decoding:
                 if name not in self._bins and name not in self._changes:
                     del self.sessions[name]
             self._refused_as_stale = {name: at for name, at in self._refused_as_stale.items() if at >= idle}
-
-
-def _may_have_moved(session: Session, start: int | None) -> bool:
-    gap = start is not None and start > session.next
-    return gap or session.next == 0 or time.monotonic() - session.used_at > AWAY_S
+            here = {*self.sessions, *self._bins}
+            self._reread_at = {name: at for name, at in self._reread_at.items() if name in here}
 
 
 def _count(answer: Answer, late: bool) -> None:

@@ -1,6 +1,8 @@
 """The owner of the decoder's device: it times the decoder, and decides where its steps run."""
 
+import asyncio
 import copy
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -19,6 +21,8 @@ ON_LOOP_UNDER_S = 0.001
 # A longer request is bulk work.
 LIVE_BINS = 32
 MIN_ROOM = 16
+# A decoder that has answered nothing for this long is not ready.
+PATIENCE_S = 2.0
 # For timing a decoder that takes its layout from each calibration.
 TYPICAL_LAYOUT = Layout(96, tuple(map(str, range(16))), 0.02)
 
@@ -32,6 +36,9 @@ class Runner:
     def __init__(self, decoder: Decoder, max_lag_s: float) -> None:
         self.decoder = decoder
         self._layout = decoder.uncalibrated.layout if decoder.uncalibrated else TYPICAL_LAYOUT
+        inputs = np.random.default_rng(0).random((1, 1, self._layout.units), np.float32)
+        self._trial = decoder.start(self._layout)[None], inputs, self._layout
+        self._answered_at = -math.inf
         self.step_s = self._time_step()
         on_loop = self.step_s < ON_LOOP_UNDER_S and decoder.description["device"] == "cpu"
         self._device = None if on_loop else ThreadPoolExecutor(1, "decoder")
@@ -48,8 +55,16 @@ class Runner:
         kind = layout.units, len(layout.muscles), layout.bin_size_s, len(spikes)
         return self._batcher.submit((calibration, state, spikes), kind, len(spikes))
 
-    def is_stuck(self) -> bool:
-        return self._batcher.busy_for() > max(5.0, 50 * self.step_s)
+    async def is_ready(self) -> bool:
+        """Whether the decoder has just answered, or else gets through a trial step in time."""
+        if time.monotonic() - self._answered_at < PATIENCE_S:
+            return True
+        trial = asyncio.get_running_loop().run_in_executor(self._device, self.decoder.advance, *self._trial)
+        try:
+            await asyncio.wait_for(trial, PATIENCE_S + 10 * self.step_s)
+        except Exception:
+            return False
+        return True
 
     def speed(self) -> dict[str, Any]:
         """The start-up timing, for /models."""
@@ -69,7 +84,10 @@ class Runner:
 
     def _decode(self, jobs: Sequence[Job]) -> list[tuple[np.ndarray, np.ndarray]]:
         calibrations, states, spikes = zip(*jobs, strict=True)
-        return decode_batch(self.decoder, calibrations, states, spikes)
+        self._answered_at = -math.inf
+        results = decode_batch(self.decoder, calibrations, states, spikes)
+        self._answered_at = time.monotonic()
+        return results
 
     def _advance_in_turn(self, *arguments: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if self._closed:
@@ -80,11 +98,9 @@ class Runner:
 
     def _time_step(self) -> float:
         """The median of 3 to 50 steps, within about half a second."""
-        states = self.decoder.start(self._layout)[None]
-        inputs = np.random.default_rng(0).random((1, 1, self._layout.units), np.float32)
         times: list[float] = []
         while len(times) < 3 or (len(times) < 50 and sum(times) < 0.5):
             began = time.perf_counter()
-            states, _, _ = self.decoder.advance(states, inputs, self._layout)
+            self.decoder.advance(*self._trial)
             times.append(time.perf_counter() - began)
         return statistics.median(times)

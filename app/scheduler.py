@@ -39,23 +39,19 @@ class Batcher:
     ) -> None:
         self._run, self._executor, self._largest, self._room = run, executor, largest, room
         self._queue: deque[_Waiting] = deque()
-        self._busy_since: float | None = None
+        self._busy = False
 
     def submit(self, job: Any, kind: Hashable, size: int) -> asyncio.Future[Any]:
         if len(self._queue) >= self._room:
             raise OverloadedError("More bins are waiting than the decoder can answer in time.")
-        loop, now = asyncio.get_running_loop(), time.perf_counter()
-        waiting = _Waiting(job, kind, size, now, loop.create_future())
+        loop = asyncio.get_running_loop()
+        waiting = _Waiting(job, kind, size, time.perf_counter(), loop.create_future())
         self._queue.append(waiting)
-        if self._busy_since is None:
-            self._busy_since = now
+        if not self._busy:
+            self._busy = True
             # Bins that came in with this one join it before the loop gets round to the batch.
             loop.call_soon(self._next_batch)
         return waiting.answer
-
-    def busy_for(self) -> float:
-        """Seconds since the present batch began, or 0 when idle."""
-        return 0.0 if self._busy_since is None else time.perf_counter() - self._busy_since
 
     def _next_batch(self) -> None:
         batch, others = [self._queue.popleft()], []
@@ -68,7 +64,6 @@ class Batcher:
             else:
                 others.append(waiting)
         self._queue.extendleft(reversed(others))
-        self._busy_since = time.perf_counter()
         if self._executor is None:
             self._deliver(batch, self._compute(batch))
         else:
@@ -104,7 +99,7 @@ class Batcher:
         if self._queue:
             asyncio.get_running_loop().call_soon(self._next_batch)
         else:
-            self._busy_since = None
+            self._busy = False
 
 
 class Lane:

@@ -59,7 +59,8 @@ class Service:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         # A full collection over torch's million objects would stall every stream for many bins.
         gc.freeze()
-        chores = [asyncio.create_task(chore) for chore in (self.watch.run(), self.decoding.expire())]
+        forever = self.watch.run(), self.decoding.expire(), self.decoding.follow()
+        chores = [asyncio.create_task(chore) for chore in forever]
         try:
             yield
         finally:

@@ -49,7 +49,11 @@ def save_checkpoint(
     """Write a checkpoint. Each file is replaced atomically, and `config.json` comes last."""
     on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(folder / WEIGHTS) as scratch:
+        # safetensors writes for the owner alone, which a container's user could not read.
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
         save_file(on_cpu, scratch, metadata={"fingerprint": fingerprint(on_cpu)})
+        scratch.chmod(usual_mode)
     texts = {
         METRICS: json.dumps(metrics, indent=2, allow_nan=False),
         CARD: card,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -19,6 +20,15 @@ def choose_device(name: str = "auto") -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"There is no device {name} on this machine. Use cpu or auto.")
     return device
+
+
+def can_run_triton(device: torch.device) -> bool:
+    """Our kernels need Ampere or later, and Triton, which torch brings on Linux alone."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and bool(find_spec("triton"))
+    )
 
 
 class Graphed:

@@ -7,7 +7,8 @@ from models.emg.loading import DecoderModel
 
 
 def decoder_card(model: DecoderModel, metrics: Mapping[str, Any]) -> str:
-    layout, recordings = model.layout, model.training.get("recordings", [])
+    layout = model.layout
+    recordings = [entry for entry in model.training.get("recordings", []) if "stage" not in entry]
     minutes = sum(recording["bins"] for recording in recordings) * layout.bin_size_s / 60
     data = f"{len(recordings)} recording(s), {minutes:.0f} minutes" if recordings else "not known"
     figures = "".join(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cortexserve.errors import InputError
 from models.emg.cortexfm import CortexFM
 from models.emg.stream import Stream
 from training.emg_data import EmgData
@@ -23,8 +24,12 @@ class Augmentation:
     unit_dropout: float = 0.2
     gain_noise: float = 0.15
     offset_noise: float = 0.05
-    bin_dropout: float = 0.1
+    bin_dropout: float = 0.15
     time_warp: float = 0.15
+
+    def __post_init__(self) -> None:
+        if max(self.unit_dropout, self.bin_dropout, self.time_warp) >= 1:
+            raise InputError("unit_dropout, bin_dropout and time_warp must be under 1.")
 
     def __call__(self, inputs: Tensor) -> Tensor:
         per_unit = inputs[:, :1]
@@ -116,13 +121,13 @@ class Decoding:
 
     card_share: the share of each batch trained as on the card, with `card_weight` on its loss.
     label_weight: the weight of the true EMG at the last bin, beside 1 for the teacher's at every bin.
-    teacher_steps: at most this many, and a quarter of the run's, train the teacher.
+    teacher_steps: at most this many, and half of the run's, train the teacher.
     """
 
     card_share: float = 0.25
     card_weight: float = 0.05
     label_weight: float = 0.1
-    teacher_steps: int = 6000
+    teacher_steps: int = 8000
 
 
 class DecodeObjective(CardObjective):

@@ -27,9 +27,11 @@ from training.loop import Job, train
 from training.step import Schedule
 
 CARD_EPOCHS = 50
-STREAM_WINDOW_S = 4.8
+STREAM_WINDOW_S, STREAM_BINS_PER_BATCH = 4.8, 6144
+MIN_STEPS_BETWEEN_VALIDATIONS = 20
 VALIDATION_WINDOWS = 2048
-# Compiling the layers takes some twenty seconds, which a shorter run would not win back.
+TEACHER_BATCH = 96
+# Compiling takes half a minute, which a shorter run would not win back.
 COMPILE_FROM_STEPS = 3000
 
 SMALL: dict[str, dict[str, Any]] = {
@@ -67,14 +69,13 @@ class Rate:
 @dataclass(frozen=True)
 class StreamTraining:
     window: int
-    spike_weight: float = 2.0
+    spike_weight: float = 3.0
 
 
 def plan_stream(data: EmgData, settings: Mapping[str, Any], seed: int, device: torch.device) -> Plan:
     window = min(256, max(12, round(STREAM_WINDOW_S / data.layout.bin_size_s)))
-    schedule = Schedule(
-        6000, batch_size=64, warmup_steps=100, weight_decay=0.5, average=0.1, validate_every=500
-    )
+    batch_size = min(64, 8 * round(STREAM_BINS_PER_BATCH / window / 8))
+    schedule = _schedule(settings, 12000, batch_size, warmup_steps=100, weight_decay=0.3, average=0.1)
     parts = override(settings, StreamSizes(), schedule, Rate(3e-3), Augmentation(), StreamTraining(window))
     sizes, schedule, rate, augment, own = parts
     if own.window < 2:
@@ -89,11 +90,13 @@ def plan_stream(data: EmgData, settings: Mapping[str, Any], seed: int, device: t
 
 def plan_card(data: EmgData, settings: Mapping[str, Any], seed: int, device: torch.device) -> Plan:
     steps = math.ceil(CARD_EPOCHS * len(data.counts) / (CortexFMSizes.window * 8))
-    schedule = Schedule(steps, batch_size=8, warmup_steps=500, weight_decay=0.01, validate_every=1000)
+    schedule = _schedule(settings, steps, 8, warmup_steps=500, weight_decay=0.01)
     parts = override(settings, CortexFMSizes(), schedule, Rate(3e-4), Pretraining())
     sizes, schedule, rate, pretraining = parts
-    network = _new_cortexfm(data, sizes, schedule, seed, device)
+    torch.manual_seed(seed)
+    network = CortexFM(data.layout, sizes)
     objective = CardObjective(network, data, pretraining).to(device)
+    _compile(objective, schedule, device)
     sample, windows = _windows(data, sizes.window, 0.0, schedule, device)
 
     def validate() -> dict[str, float]:
@@ -109,34 +112,42 @@ def plan_card(data: EmgData, settings: Mapping[str, Any], seed: int, device: tor
 
 
 def plan_decode(data: EmgData, settings: Mapping[str, Any], seed: int, device: torch.device) -> Plan:
-    """Trains a `stream` teacher first, which takes a few percent of the run."""
-    schedule = Schedule(16000, 8, warmup_steps=500, weight_decay=0.05, average=0.05, validate_every=2000)
+    """Trains a `stream` teacher first."""
+    schedule = _schedule(settings, 16000, 8, warmup_steps=500, weight_decay=0.05, average=0.05)
     sizes = CortexFMSizes(dropout=0.0, attention_dropout=0.0)
     parts = override(settings, sizes, schedule, Rate(7e-4), Pretraining(), Decoding(), Augmentation())
     sizes, schedule, rate, pretraining, decoding, augment = parts
 
-    teacher_steps = max(1, min(decoding.teacher_steps, schedule.steps // 4))
-    teacher = plan_stream(data, {"steps": teacher_steps, "window": max(2, sizes.window)}, seed, device)
+    teacher_steps = max(1, min(decoding.teacher_steps, schedule.steps // 2))
+    lesson = {"steps": teacher_steps, "window": max(2, sizes.window), "batch_size": TEACHER_BATCH}
+    teacher = plan_stream(data, lesson, seed, device)
     assert isinstance(teacher.network, Stream)
     train(teacher.job, replace(teacher.schedule, validate_every=teacher_steps), seed=seed)
 
-    network = _new_cortexfm(data, sizes, schedule, seed, device)
+    torch.manual_seed(seed)
+    network = CortexFM(data.layout, sizes)
     _start_from_clock(network)
     objective = DecodeObjective(network, data, pretraining, decoding, augment, teacher.network).to(device)
+    _compile(objective, schedule, device)
     sample, windows = _windows(data, sizes.window, augment.time_warp, schedule, device)
     job = Job(objective, _groups(network, rate), sample, lambda: _decoding_score(network, data, windows))
     return Plan(network, sizes, job, schedule, _flatten(parts))
 
 
-def _new_cortexfm(
-    data: EmgData, sizes: CortexFMSizes, schedule: Schedule, seed: int, device: torch.device
-) -> CortexFM:
-    torch.manual_seed(seed)
-    network = CortexFM(data.layout, sizes)
+def _schedule(settings: Mapping[str, Any], steps: int, batch_size: int, **others: Any) -> Schedule:
+    """A default schedule that validates ten times, however many steps the user asks for."""
+    asked = settings.get("steps")
+    every = max(MIN_STEPS_BETWEEN_VALIDATIONS, (asked if isinstance(asked, int) else steps) // 10)
+    return Schedule(steps, batch_size, validate_every=every, **others)
+
+
+def _compile(objective: CardObjective, schedule: Schedule, device: torch.device) -> None:
+    """Part by part, so that the ten layers share one compilation."""
     if device.type == "cuda" and schedule.steps >= COMPILE_FROM_STEPS:
-        for layer in network.backbone.layers:
-            layer.compile(dynamic=False)
-    return network
+        network = objective.network
+        for part in (network.spike_tokenizer, network.emg_tokenizer, *network.backbone.layers):
+            part.compile(dynamic=False)
+        objective.card_losses = torch.compile(objective.card_losses, dynamic=False)  # type: ignore[method-assign]
 
 
 @torch.no_grad()
@@ -173,7 +184,7 @@ def _windows(
         return [torch.from_numpy(random.choice(training, (size, 1)) - (ages * speeds).round().astype(int))]
 
     # A short run should not spend longer validating than training.
-    count = min(len(validation), VALIDATION_WINDOWS, max(16, schedule.steps * schedule.batch_size // 10))
+    count = min(len(validation), VALIDATION_WINDOWS, max(16, schedule.steps * schedule.batch_size // 40))
     ends = validation[np.linspace(0, len(validation) - 1, count).astype(int)]
     return sample, torch.from_numpy(ends[:, None] - ages).to(device)
 

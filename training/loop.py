@@ -54,6 +54,7 @@ def processes(device: torch.device) -> Iterator[torch.device]:
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield device
+        distributed.barrier()  # a process that left early would cut the others off
     finally:
         distributed.destroy_process_group()
 
@@ -96,14 +97,21 @@ def train(
         )
         task = stack.enter_context(bar).add_task("training", total=schedule.steps, completed=run.step)
         board = stack.enter_context(_tensorboard(out / "logs", run.step)) if out else None
-        saved_at = -math.inf
+        saved_at = time.monotonic()
         while run.step < schedule.steps:
-            figures = run.advance()
+            had_best = bool(run.best)
+            try:
+                figures = run.advance()
+            except TrainingError:
+                if out:
+                    run.save_best()
+                raise
             if board:
                 for name, value in figures.items():
                     board.add_scalar(name, value, run.step)
             bar.update(task, completed=run.step, description=f"loss {figures['train/loss']:.4f}")
-            if out and "validation/score" in figures and time.monotonic() - saved_at > schedule.save_every_s:
+            due = time.monotonic() - saved_at >= schedule.save_every_s or bool(run.best) != had_best
+            if out and due and run.step < schedule.steps:
                 run.store(out / RESUME)
                 saved_at = time.monotonic()
     job.objective.load_state_dict(run.best_weights)
@@ -184,11 +192,10 @@ class _Run:
 
     def store(self, path: Path) -> None:
         """Write the state to resume from, then the best checkpoint so far."""
-        live = self._weights()
         state = {
             "identity": self._identity(),
             "step": self.step,
-            "weights": live,
+            "weights": self.job.objective.state_dict(),
             "averages": self.stepper.averages,
             "optimizer": self.stepper.optimizer.state_dict(),
             "best": self.best,
@@ -196,9 +203,14 @@ class _Run:
         }
         with replacing(path) as scratch:
             torch.save(state, scratch)
-        self.job.objective.load_state_dict(self.best_weights)
-        self.job.save(self.best)
-        self.job.objective.load_state_dict(live)
+        self.save_best()
+
+    def save_best(self) -> None:
+        if self.best:
+            live = self._weights()
+            self.job.objective.load_state_dict(self.best_weights)
+            self.job.save(self.best)
+            self.job.objective.load_state_dict(live)
 
     def restore(self, path: Path) -> None:
         state = torch.load(path, map_location=self.stepper.device, weights_only=True)

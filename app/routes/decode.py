@@ -1,5 +1,6 @@
 """`POST /decode`."""
 
+import re
 from typing import Annotated
 
 import numpy as np
@@ -16,12 +17,13 @@ from cortexserve.counts import as_counts
 from cortexserve.errors import InputError, LimitError
 from cortexserve.wire import is_npy, unpack_npy
 from models.emg.drift import Drift
-from models.emg.matching import MAX_UNITS
 
 router = APIRouter(tags=["decoding"])
 
 # Anything larger is parsed or written in a thread.
 SMALL_BYTES, SMALL_VALUES = 16_384, 1024
+
+NESTED = re.compile(rb"\[\s*\[")
 
 COUNT = {"type": "integer", "minimum": 0, "maximum": 255}
 ROW = {"type": "array", "items": COUNT}
@@ -35,13 +37,9 @@ class DecodeQuery(StreamQuery, frozen=True):
 
 
 class DecodeRequest(Struct, forbid_unknown_fields=True):
-    spikes: Annotated[
-        list[Raw],
-        Meta(
-            description="Bins × units, oldest first; a flat list is one bin",
-            extra_json_schema={"items": {"anyOf": [ROW, COUNT]}},
-        ),
-    ]
+    """`spikes` is bins × units, oldest first; a flat list is one bin."""
+
+    spikes: Annotated[Raw, Meta(extra_json_schema={"type": "array", "items": {"anyOf": [ROW, COUNT]}})]
     start: BinNumber | None = None
 
 
@@ -79,11 +77,9 @@ def _read(body: bytes) -> tuple[np.ndarray, int | None]:
     if is_npy(body):
         return as_counts(unpack_npy(body)), None
     request = read_json(body, DecodeRequest)
-    rows = request.spikes
-    if len(rows) > limits.DECODE_BINS:
+    if body.count(b"[") > limits.DECODE_BINS + 1:
         raise LimitError(f"A request holds at most {limits.DECODE_BINS:,} bins: split it.")
-    if 0 < len(rows) <= MAX_UNITS and memoryview(rows[0])[:1] != b"[":
-        rows = [Raw(b"[%s]" % b",".join(rows))]
+    rows = read_json(request.spikes, list[Raw]) if NESTED.match(request.spikes) else [request.spikes]
     return as_counts(read_rows(rows, "spikes")), request.start
 
 

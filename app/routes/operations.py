@@ -24,8 +24,8 @@ async def health() -> dict[str, str]:
 @router.get("/readyz", openapi_extra=documented(None))
 async def ready(request: Request) -> dict[str, str]:
     """The decoder is making progress. The database does not count, since streams go on without it."""
-    if service_of(request).runner.is_stuck():
-        raise UnavailableError("The decoder has stopped making progress: restart this replica.", "not_ready")
+    if not await service_of(request).runner.is_ready():
+        raise UnavailableError("The decoder is stuck or failing: restart this replica.", "not_ready")
     return {"status": "ready"}
 
 

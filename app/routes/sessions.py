@@ -1,5 +1,6 @@
 """`/sessions`: looking at sessions, resetting and deleting them, and moving calibrations."""
 
+import asyncio
 import time
 from datetime import UTC, datetime
 from typing import Annotated
@@ -78,8 +79,11 @@ def _view(name: str, session: Session, recent: int = 0) -> SessionView:
 @router.get("", openapi_extra=documented(SessionList))
 async def list_sessions(request: Request) -> Response:
     """The sessions in this replica's memory."""
-    sessions = service_of(request).decoding.sessions
-    return json_response(SessionList([_view(name, session) for name, session in sessions.items()]))
+    views = []
+    for name, session in list(service_of(request).decoding.sessions.items()):
+        views.append(msgspec.Raw(msgspec.json.encode(_view(name, session))))
+        await asyncio.sleep(0)  # a long list must not hold up live bins
+    return json_response({"sessions": views})
 
 
 @router.get("/{session_id}", openapi_extra=documented(SessionView))

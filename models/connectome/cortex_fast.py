@@ -64,7 +64,9 @@ class FastCortex:
         branch = functional.linear(stem, *self._expansion).view_as(stream)
         for layer in self._layers:
             normal = self._add_and_normalise(stream, branch, layer.attention_norm)
-            attended = self._attend(functional.linear(normal, *layer.attention_in), config.tokens, config.heads)
+            attended = self._attend(
+                functional.linear(normal, *layer.attention_in), config.tokens, config.heads
+            )
             branch = functional.linear(attended, *layer.attention_out)
             normal = self._add_and_normalise(stream, branch, layer.feedforward_norm)
             # The GELU runs inside the product, which spares a pass over the widest tensor.

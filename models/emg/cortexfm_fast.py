@@ -6,7 +6,6 @@ in the first layer. The last layer needs queries for the last bin alone.
 
 import copy
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from models.devices import Graphed
+from models.devices import Graphed, can_run_triton
 from models.emg.cortexfm import CortexFM, Layer
 from models.emg.decoder import Layout
 
@@ -69,8 +68,12 @@ def half_precision(shortcut: Shortcut) -> Callable[[Tensor], tuple[Tensor, ...]]
     """The fastest float16 path for this model on its GPU. The residual stream stays in float32."""
     network, sizes = shortcut.network, shortcut.network.sizes
     card_shape = (sizes.width, sizes.heads, sizes.feedforward, sizes.window) == (192, 6, 768, 64)
-    modern = torch.cuda.get_device_capability(network.modality.device) >= (8, 0)
-    if card_shape and modern and sizes.layers > 1 and network.muscle_count <= 64 and find_spec("triton"):
+    if (
+        card_shape
+        and sizes.layers > 1
+        and network.muscle_count <= 64
+        and can_run_triton(network.modality.device)
+    ):
         from models.emg.cortexfm_fused import Fused
 
         return Fused(shortcut, max(CUDA_BATCH_SIZES))

@@ -64,8 +64,8 @@ def pretrain_arguments(folder, kind, steps, **settings):
     for number in range(2):
         write_recording(folder / "data" / f"day{number}.npz", day(number), overwrite=True)
     sizes = {name: value for name, value in vars(TINY[kind]).items() if "dropout" not in name}
-    own = {"window": 24, "batch_size": 16} if kind == "stream" else {}
-    config = json.dumps(sizes | own | {"warmup_steps": 10, "learning_rate": 1e-2} | settings)
+    own = {"window": 24, "batch_size": 16} if kind == "stream" else {"batch_size": 24, "learning_rate": 4e-3}
+    config = json.dumps(sizes | {"warmup_steps": 10, "learning_rate": 1e-2} | own | settings)
     paths = ["--data", str(folder / "data"), "--out", str(folder / "out")]
     return [*paths, "--model", kind, "--steps", str(steps), "--config", config]
 

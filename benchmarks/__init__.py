@@ -1,0 +1,1 @@
+"""Timings and accuracy figures, each beside its baselines. docs/performance.md says how to read them."""
