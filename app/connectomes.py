@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import gc
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
@@ -40,6 +42,8 @@ class Connectomes:
         slow = self.model.describe().get("parameters", 0) > SLOW_PARAMETERS
         self.slice = GPU_SLICE if self.model.device.type != "cpu" else SLOW_SLICE if slow else SLICE
         self._loop, self._closed, self._site_turns = asyncio.get_running_loop(), False, Turns()
+        self._modules = len(sys.modules)
+        gc.callbacks.append(self._freeze_new_modules)
 
     async def in_slices(
         self, request: Request, work: Callable[[Cohort], Result], cohort: Cohort, size: int | None = None
@@ -121,8 +125,16 @@ class Connectomes:
 
     def close(self) -> None:
         self._closed = True
+        gc.callbacks.remove(self._freeze_new_modules)
         for lane in (self.arrays, self.analyses, self.reports):
             lane.close()
+
+    def _freeze_new_modules(self, phase: str, _: object) -> None:
+        """The analyses import large libraries on first use. Every full collection would then walk their
+        objects while streams wait, so they are set aside like those that were there at the start."""
+        if phase == "start" and len(sys.modules) != self._modules:
+            self._modules = len(sys.modules)
+            gc.freeze()
 
     def _refuse_training_site(self, name: str) -> None:
         # Were these replaceable, no request that names one could be answered with the database down.

@@ -156,12 +156,23 @@ def _apply(
 
 
 def _site(model: ConnectomeModel, cohort: Cohort, offsets: str) -> Arrays | None:
+    if offsets == "all" and has_one_diagnosis(cohort):
+        raise InputError(
+            "All subjects of a new site have one diagnosis, so removing their mean would remove it too. Use "
+            "--offsets controls or --offsets none.",
+            "sites_confounded",
+        )
     try:
         return estimate_site(model, cohort, cohort.labels == 0 if offsets == "controls" else None)
     except InputError as error:
         if error.code != "too_few_subjects":
             raise
         return None
+
+
+def has_one_diagnosis(site: Cohort) -> bool:
+    known = site.labels[~np.isnan(site.labels)]
+    return len(known) >= FEWEST_SUBJECTS and not np.ptp(known)
 
 
 def _accuracy(results: Results) -> dict[str, Any] | None:

@@ -71,7 +71,7 @@ def histogram(values: np.ndarray, groups: Sequence[str | None], name: str, colou
     for group, colour in [*colours.items(), (None, GREY)]:
         chosen = values[np.array([one == group for one in groups]) & ~np.isnan(values)]
         if len(chosen):
-            axes.hist(chosen, 20, (0, 1), histtype="stepfilled", color=colour, alpha=0.5)
+            axes.hist(chosen, 20, range=(0, 1), histtype="stepfilled", color=colour, alpha=0.5)
             legend.append((group or "unlabelled", colour, len(chosen)))
     return Plot(_picture(axes.figure), legend)
 

@@ -1,18 +1,17 @@
 """`POST /abide/embed` and `/abide/qc`."""
 
 from collections import Counter
-from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any
 
-import msgspec
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 
 from app import limits
-from app.bodies import json_response, npy_response, wants_npy
+from app.bodies import npy_response, wants_npy
 from app.connectomes import connectomes_of
+from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Subjects, check_count, read_subjects
 from app.connectomes_uploads import is_upload
@@ -122,11 +121,6 @@ def count_flags(results: list[Assessment]) -> dict[str, int]:
     return dict(Counter(flag for result in results for flag in result.flags))
 
 
-def encoded(items: Iterable[Any]) -> Any:
-    """A list as JSON, to place in an answer. It is written an item at a time, to let live bins through."""
-    return Raw(b"".join([b"[", b",".join([msgspec.json.encode(item) for item in items]), b"]"]))
-
-
 def _embed_answer(model: str, cohort: Cohort, results: list[Assessment], as_npy: bool) -> Response:
     flag_duplicates(results, cohort.vectors)
     if as_npy:
@@ -136,7 +130,7 @@ def _embed_answer(model: str, cohort: Cohort, results: list[Assessment], as_npy:
         Embedded(one.id, read_as, one.embedding.tolist(), one.asd_score, _pick(Qc, one))
         for one, read_as in zip(results, cohort.read_as, strict=True)
     )
-    return json_response(EmbedAnswer(model, NOTICE, encoded(subjects)))
+    return long_response(EmbedAnswer(model, NOTICE, []), "subjects", subjects)
 
 
 def _qc_answer(model: str, cohort: Cohort, results: list[Assessment]) -> Response:
@@ -156,7 +150,8 @@ def _qc_answer(model: str, cohort: Cohort, results: list[Assessment]) -> Respons
     effect = motion_effect(cohort) if np.isfinite(cohort.mean_fd).any() else None
     motion = _pick(Motion, effect) if effect else None
     meanings = {flag: FLAGS[flag] for one in results for flag in one.flags}
-    return json_response(QcAnswer(model, NOTICE, encoded(subjects), duplicates, findings, motion, meanings))
+    answer = QcAnswer(model, NOTICE, [], duplicates, findings, motion, meanings)
+    return long_response(answer, "subjects", subjects)
 
 
 def _pick(kind: Any, source: object) -> Any:

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from app import limits
-from app.bodies import json_response
 from app.connectomes import connectomes_of
+from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import KINDS, Rows, Subjects, check_count, read_subjects, read_table
-from app.routes.abide import Answer, assessed, count_flags, encoded
+from app.routes.abide import Answer, assessed, count_flags
 from cortexserve.atlas import Atlas
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
@@ -61,8 +61,10 @@ async def explain_scores(request: Request) -> Response:
         request, lambda part: explain(serving.model, part, sites, body.top, body.steps), cohort, len(cohort)
     )
     flagged = count_flags(await assessed(request, cohort))
-    fields = found.subjects, encoded(found.edges), found.logit_change, found.completeness_error, flagged
-    return json_response(ExplainAnswer(serving.model.name, NOTICE, *fields))
+    answer = ExplainAnswer(
+        serving.model.name, NOTICE, found.subjects, [], found.logit_change, found.completeness_error, flagged
+    )
+    return long_response(answer, "edges", found.edges)
 
 
 class ClusterRequest(Subjects, kw_only=True):
@@ -127,8 +129,10 @@ async def cluster(request: Request) -> Response:
                 zip(cohort.ids, found.labels, found.coordinates, strict=True)
             )
         )
-        groups = found.clusters, found.finding, np.bincount(found.labels).tolist(), encoded(members)
+        groups = found.clusters, found.finding, np.bincount(found.labels).tolist()
         evidence = found.candidates, found.stability, found.null_stability, found.associations
-        return json_response(ClusterAnswer(serving.model.name, NOTICE, *groups, *evidence))
+        return long_response(
+            ClusterAnswer(serving.model.name, NOTICE, *groups, [], *evidence), "subjects", members
+        )
 
     return await serving.analyses.run(answer, always=bool(results))

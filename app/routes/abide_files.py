@@ -8,14 +8,13 @@ from msgspec import Meta, Struct
 from starlette.responses import HTMLResponse
 
 from app import limits
-from app.bodies import json_response
 from app.connectomes import connectomes_of
+from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Options, read_files
 from app.connectomes_uploads import as_fields
 from app.report.analysis import analyse
 from app.report.inputs import Inputs
-from app.routes.abide import encoded
 from cortexserve.errors import InputError, LimitError
 
 router = APIRouter(prefix="/abide", tags=["connectomes"])
@@ -104,9 +103,10 @@ def _read_answer(inputs: Inputs) -> Response:
         unreadable=[{"file": name, "reason": reason} for name, reason in inputs.unreadable.items()],
         rows_without_subject=inputs.rows_without_subject,
         subjects_without_row=inputs.subjects_without_row,
-        vectors=encoded(vector.astype(float).round(DECIMALS).tolist() for vector in cohort.vectors),
+        vectors=[],
     )
-    response = json_response(answer)
-    if len(response.body) > limits.JSON_BYTES:
+    vectors = (vector.astype(float).round(DECIMALS).tolist() for vector in cohort.vectors)
+    response = long_response(answer, "vectors", vectors)
+    if int(response.headers["content-length"]) > limits.JSON_BYTES:
         raise too_large
     return response

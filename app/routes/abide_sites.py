@@ -12,11 +12,12 @@ from app.connectomes import connectomes_of
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Subjects, read_subjects
 from app.openapi import documented
+from app.report.analysis import has_one_diagnosis
 from app.routes.abide import Answer
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.base import NOTICE
-from models.connectome.sites import FEWEST_SUBJECTS, estimate_site
+from models.connectome.sites import estimate_site
 
 router = APIRouter(prefix="/abide/sites", tags=["connectomes"])
 
@@ -90,12 +91,11 @@ def _name(cohort: Cohort) -> str:
 
 
 def _controls(body: SiteRequest, cohort: Cohort) -> np.ndarray | None:
-    known = cohort.labels[~np.isnan(cohort.labels)]
     if isinstance(body.reference, list):
         return np.array(body.reference, bool)
     if body.reference == "controls":
-        return cohort.labels == 0 if len(known) else np.ones(len(cohort), bool)
-    if body.reference is None and len(known) >= FEWEST_SUBJECTS and not np.ptp(known):
+        return cohort.labels == 0 if np.isfinite(cohort.labels).any() else np.ones(len(cohort), bool)
+    if body.reference is None and has_one_diagnosis(cohort):
         raise InputError(
             "These subjects all have one diagnosis, so removing their mean would remove it too. Estimate "
             "from controls with reference=controls, or insist with reference=all.",

@@ -1,5 +1,7 @@
 import io
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -200,3 +202,27 @@ def test_no_array_causes_a_500_or_a_missing_number(client, route, shape, dtype, 
 
 def test_an_r_matrix_says_how_it_was_read(client, unseen):
     assert "matrix of r" in column(post(client, "qc", matrices=[r_matrix(unseen.vectors[0])]), "read_as")[0]
+
+
+def test_a_small_request_gets_its_turn_during_a_large_one(client, unseen, monkeypatch):
+    serving, sizes = client.app.state.connectomes, []
+    run, submit = serving.model.run, client.app.state.service.connectome_lane.run
+    began, queued = threading.Event(), threading.Event()
+
+    def watched(features):
+        sizes.append(len(features))
+        began.set()
+        assert queued.wait(30) and threading.current_thread().name.startswith("the connectome model")
+        return run(features)
+
+    def noted(*arguments, **options):
+        if began.is_set():
+            queued.set()
+        return submit(*arguments, **options)
+
+    monkeypatch.setattr(serving.model, "run", watched)
+    monkeypatch.setattr(client.app.state.service.connectome_lane, "run", noted)
+    with ThreadPoolExecutor(1) as thread:
+        large = thread.submit(post_npy, client, "embed", unseen.vectors)
+        assert began.wait(30) and post_npy(client, "embed", unseen.vectors[:1]).status_code == 200
+        assert large.result().status_code == 200 and sizes == [16, 1, 14]
