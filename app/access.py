@@ -11,6 +11,7 @@ from app.settings import Settings
 from cortexserve.errors import AuthenticationError, ForbiddenError
 
 PROBES = ("/healthz", "/readyz")
+PROXY_HEADERS = frozenset([b"x-forwarded-for", b"x-real-ip", b"forwarded"])
 
 
 def check_access(settings: Settings, scope: Scope, headers: dict[bytes, bytes]) -> None:
@@ -22,11 +23,16 @@ def check_access(settings: Settings, scope: Scope, headers: dict[bytes, bytes]) 
     if settings.api_key:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         right = hmac.compare_digest(token.strip(), settings.api_key.get_secret_value().encode())
-        if not (right and scheme.lower() == b"bearer") and not _is_console_file(path):
+        if not (right and scheme.lower() == b"bearer") and not _is_console_file(scope):
             raise AuthenticationError("Send the API key in the header 'Authorization: Bearer KEY'.")
     elif not settings.proxy_authenticates:
         if _is_another_machine((scope.get("client") or ("",))[0]):
             raise ForbiddenError("With no CORTEXSERVE_API_KEY set, the service answers its own machine only.")
+        # A proxy on this machine speaks for others, and the server may have taken the peer from its header.
+        if not PROXY_HEADERS.isdisjoint(headers):
+            raise ForbiddenError(
+                "This request came through a proxy. Set CORTEXSERVE_API_KEY, or pass --proxy-authenticates."
+            )
         if not _names_this_machine(host, (scope.get("server") or ("",))[0]):
             raise ForbiddenError(
                 "With no CORTEXSERVE_API_KEY set, address the service as localhost or 127.0.0.1.",
@@ -42,8 +48,9 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def _is_console_file(path: str) -> bool:
-    return path == "/" or path.startswith("/console/")
+def _is_console_file(scope: Scope) -> bool:
+    path = scope["path"]
+    return scope.get("method") in ("GET", "HEAD") and (path == "/" or path.startswith("/console/"))
 
 
 @lru_cache(maxsize=256)

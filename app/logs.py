@@ -2,9 +2,15 @@
 
 import json
 import logging
+import re
+import traceback
 from datetime import UTC, datetime
 
+REPEAT_AFTER_S = 10
+
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+# Libraries quote the values that they choke on, as a list, an array or bytes.
+_VALUES = re.compile(r"(\[\s*[-\d\[]|\bb['\"]).*", re.DOTALL)
 
 
 class JsonFormatter(logging.Formatter):
@@ -15,15 +21,38 @@ class JsonFormatter(logging.Formatter):
             "event": record.getMessage(),
             **{name: value for name, value in vars(record).items() if name not in _STANDARD},
         }
-        if record.exc_info:
-            entry["exception"] = self.formatException(record.exc_info)
+        if record.exc_info and (error := record.exc_info[1]):
+            entry["exception"] = f"{type(error).__name__}: {_VALUES.sub('...', str(error))[:300]}"
+            entry["traceback"] = "".join(traceback.format_tb(error.__traceback__))
         return json.dumps(entry, default=str)
+
+
+class Repeats(logging.Filter):
+    """A fault that every bin meets is logged once in a while, with the number of lines `held_back`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[tuple[object, ...], tuple[float, int]] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        kind = record.pathname, record.lineno, record.exc_info and record.exc_info[0]
+        since, held_back = self._seen.get(kind, (0.0, 0))
+        if 0 <= record.created - since < REPEAT_AFTER_S:
+            self._seen[kind] = since, held_back + 1
+            return False
+        self._seen[kind] = record.created, 0
+        if held_back:
+            record.held_back = held_back
+        return True
 
 
 def configure_logs(*also: str) -> None:
     """Send the service's logs, and those of the loggers named, to standard error."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
+    handler.addFilter(Repeats())
     for name in ("app", *also):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False

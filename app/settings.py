@@ -1,9 +1,10 @@
 """The service's settings, from `CORTEXSERVE_*` variables or the flags of `cortexserve serve`."""
 
+import re
 from typing import Any
 
 from platformdirs import user_data_path
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from cortexserve.errors import InputError
@@ -14,17 +15,30 @@ def _default_database() -> str:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="CORTEXSERVE_", env_ignore_empty=True)
+    model_config = SettingsConfigDict(
+        env_prefix="CORTEXSERVE_", env_ignore_empty=True, hide_input_in_errors=True
+    )
 
     decoder: str = "linear"
     connectome: str = "networks"
     device: str = "auto"
     database_url: str = Field(default_factory=_default_database, repr=False)
-    api_key: SecretStr | None = Field(None, min_length=1)
+    api_key: SecretStr | None = None
     proxy_authenticates: bool = False
     max_sessions: int = Field(4096, ge=1)
-    idle_s: float = Field(600, gt=0)
+    idle_s: float = Field(600, gt=0, allow_inf_nan=False)
     max_lag_s: float = Field(0.5, gt=0, le=60)
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        """A key read from a file often ends in a line break, which no client could send."""
+        if key is None:
+            return None
+        text = key.get_secret_value().strip()
+        if not re.fullmatch(r"[ -~]+", text):
+            raise ValueError("it must be one or more printable ASCII characters")
+        return SecretStr(text)
 
 
 def read_settings(**flags: Any) -> Settings:

@@ -4,11 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from app import limits
 from cortexserve.errors import InputError
-
-# Longer than clients and proxies keep an idle connection, so that it is never we who close one mid-request.
-KEEP_ALIVE_S = 75
 
 
 def serve(
@@ -53,23 +49,6 @@ def serve(
             "does the authentication, pass --proxy-authenticates."
         )
 
-    import uvicorn
+    from app.server import run_server
 
-    from app.logs import configure_logs
-    from app.main import create_app
-    from app.service import Service
-
-    configure_logs("uvicorn")
-    uvicorn.run(
-        create_app(settings, Service(settings)),
-        host=host,
-        port=port,
-        workers=1,
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=limits.SHUTDOWN_S,
-        ws_max_size=2 * limits.FRAME_BYTES,
-        ws_per_message_deflate=False,
-    )
+    run_server(settings, host, port)

@@ -1,0 +1,70 @@
+"""uvicorn as `cortexserve serve` runs it, with a shutdown that finishes accepted work in limited time."""
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from types import FrameType
+
+import uvicorn
+
+from app import limits
+from app.logs import configure_logs
+from app.main import create_app
+from app.service import Service
+from app.settings import Settings
+
+# Longer than clients and proxies keep an idle connection, so that it is never we who close one mid-request.
+KEEP_ALIVE_S = 75
+# Of the time for shutting down, the most that goes to the frames that streams have already sent.
+DRAIN_S = 2
+# The process ends this long after that time, even if a thread is stuck on the device or the database.
+LAST_RESORT_S = 2
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        last_resort = threading.Timer(limits.SHUTDOWN_S + LAST_RESORT_S, os._exit, [1])
+        last_resort.daemon = True
+        last_resort.start()
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn waits for requests, but closes WebSockets at once."""
+        for listener in self.servers:
+            listener.close()
+        began = time.monotonic()
+        while self._service.decoding.is_busy() and time.monotonic() < began + DRAIN_S:
+            await asyncio.sleep(0.001)
+        self.config.timeout_graceful_shutdown = limits.SHUTDOWN_S - round(time.monotonic() - began)
+        await super().shutdown(sockets)
+
+
+def run_server(settings: Settings, host: str, port: int) -> None:
+    logging.captureWarnings(True)
+    configure_logs("uvicorn", "asyncio", "py.warnings")
+    service = Service(settings)
+    config = uvicorn.Config(
+        create_app(settings, service),
+        host=host,
+        port=port,
+        workers=1,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        ws_max_size=2 * limits.FRAME_BYTES,
+        ws_per_message_deflate=False,
+    )
+    server = _Server(config, service)
+    with suppress(KeyboardInterrupt):
+        server.run()
+    if not server.started:
+        raise SystemExit(1)
