@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from app.commands.brand import brand
+from app.commands.cohort import cohort
 from app.commands.replay import replay
 from app.commands.serve import serve
 from app.commands.simulate import simulate
@@ -15,7 +16,7 @@ from cortexserve import __version__
 from cortexserve.errors import CortexServeError, InputError
 
 cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, simulate, replay, brand):
+for command in (serve, simulate, replay, cohort, brand):
     cli.command()(command)
 
 

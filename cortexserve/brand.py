@@ -67,11 +67,11 @@ class Tally:
 
 
 class Bin(NamedTuple):
-    """A bin of the model's size. `index`, `sync` and `came_s` (on Redis's clock) are its last entry's."""
+    """A bin of the model's size. `sync` and `came_s` (on Redis's clock) are those of its last entry."""
 
     counts: np.ndarray
     missed_before: int
-    index: int
+    last_index: int
     sync: bytes | None
     came_s: float
 
@@ -152,7 +152,8 @@ class Bridge:
         """Take all that is waiting in one step, which is how a backlog is caught up with."""
         with self._redis.pipeline(transaction=False) as commands:
             commands.xread({self._form.input_stream: self._last_id}, REPEAT_BINS * self.factor, BLOCK_MS)
-            streams, (seconds, microseconds) = commands.time().execute()
+            commands.time()
+            streams, (seconds, microseconds) = commands.execute()
         if not streams:
             return False
         # Entry ids are times on Redis's clock, which need not be this machine's.
@@ -229,7 +230,7 @@ class Bridge:
                     form.output_field: emg.astype(form.output_dtype).tobytes(),
                     form.index_field: number.to_bytes(8, "little"),
                     form.time_field: time.monotonic_ns().to_bytes(8, "little"),
-                    "i_in": whole.index.to_bytes(8, "little"),
+                    "i_in": whole.last_index.to_bytes(8, "little"),
                 }
                 if whole.sync is not None:
                     fields[form.sync_field] = whole.sync

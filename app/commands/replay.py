@@ -1,6 +1,7 @@
 """`cortexserve replay`."""
 
 import json
+import logging
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -36,8 +37,12 @@ def replay(
 
     check_seconds(**{"--calibration-s": calibration_s, "--seconds": 1 if seconds is None else seconds})
     out = _choose_folder(out, recording, overwrite)
-    with Client(url) as client:
+    with Client(url, retry_s=5) as client:
         decoder = client.models()["decoder"]
+        if decoder["needs_calibration"] and not labels:
+            raise InputError(f"{decoder['name']} has no weights, so it needs the EMG: leave out --no-labels.")
+        if "warning" in decoder:
+            logging.getLogger("cortexserve").warning(decoder["warning"])
         # Only NWB holds the spike times, to bin at the size that a checkpoint takes.
         bin_size_s = decoder.get("bin_size_s") if recording.suffix.lower() == ".nwb" else None
         start, rest = _split(read_recording(recording, bin_size_s=bin_size_s), calibration_s, seconds)
@@ -94,9 +99,10 @@ def _show(summary: dict[str, Any]) -> None:
         "Streamed": f"the next {summary['bins'] * bin_size_s:g} s: {summary['bins']:,} bins of "
         f"{bin_size_s * 1000:g} ms" + (", until interrupted" if summary["interrupted"] else ""),
         "R²": f"{figure(summary['r2'])}, variance-weighted, on {summary['scored_bins']:,} unseen bins",
-        "Per muscle": ", ".join(f"{name}\xa0{figure(r2)}" for name, r2 in summary["r2_per_muscle"].items()),
+        "Per muscle": "  ".join(f"{name}={figure(r2)}" for name, r2 in summary["r2_per_muscle"].items()),
         "Round trip": f"median {latency['median']:.2f} ms, 99th percentile {latency['p99']:.2f} ms, "
-        f"longest {latency['max']:.1f} ms; {summary['late_bins']:,} bins late",
+        f"longest {latency['max']:.1f} ms",
+        "Late": f"{summary['late_bins']:,} bins were answered over a bin after they were due",
         "Drift": summary["drift"],
         "Recoveries": summary["recoveries"],
         "Saved": f"{summary['out']}: {', '.join(FILES)}",

@@ -59,7 +59,8 @@ def simulate(
         print(f"{path}: {seconds:g} s, {units} units, {muscles} muscles, bins of {bin_size_s * 1000:g} ms")
     if cohort:
         print(f"{cohort}: {subjects} subjects, {min(sites, subjects)} sites")
-    print("\nAll of it is simulated. With `cortexserve serve` running, try:")
-    for command, tried in (("replay", recordings and recordings[0]), ("cohort", cohort)):
-        if tried:
-            print(f"  cortexserve {command} {shlex.quote(str(tried))}")
+    print("\nAll of it is simulated. Try:")
+    if recordings:
+        print(f"  cortexserve replay {shlex.quote(str(recordings[0]))}    # with `cortexserve serve` running")
+    if cohort:
+        print(f"  cortexserve cohort {shlex.quote(str(cohort))} --out {shlex.quote(str(folder / 'report'))}")

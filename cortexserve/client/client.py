@@ -3,11 +3,12 @@
 import ssl
 from typing import Any, Self
 
+from cortexserve.client.connectomes import ConnectomeRoutes
 from cortexserve.client.session import Session
 from cortexserve.client.transport import Transport
 
 
-class Client:
+class Client(ConnectomeRoutes):
     """`url` is CORTEXSERVE_URL by default, or else http://127.0.0.1:8000; `api_key` is CORTEXSERVE_API_KEY.
 
     `timeout_s` is the wait for an answer to a request. `retry_s` is how long a request is tried again while

@@ -69,7 +69,7 @@ class Stream:
                 "calibration_lost",
             )
         if status.drift.recalibrate and not self.status.drift.recalibrate:
-            logger.warning("Session %s should be calibrated again: %s", self._id, status.drift.reason)
+            logger.warning("Drift in session %s. %s", self._id, status.drift.reason)
         self.status = status
 
     def send(self, link: Link, counts: np.ndarray, patience_s: float) -> np.ndarray:
@@ -173,8 +173,9 @@ class Stream:
 
     def _reset(self, link: Link, deadline: float) -> int:
         """Clear a state that is of no use, so that the recent bins can rebuild it."""
+        wait_s = max(deadline - time.monotonic(), 1e-3) if link is self.live else self._transport.timeout_s
         with suppress(NotFoundError):
-            self._transport.once("POST", f"/sessions/{self._id}/reset")
+            self._transport.once("POST", f"/sessions/{self._id}/reset", timeout=wait_s)
         return link.locate(deadline)
 
     def _runs(self, first: int, units: int) -> Iterator[tuple[int, np.ndarray]]:

@@ -141,6 +141,12 @@ class Transport:
         )
 
     def unreachable(self, cause: object) -> UnavailableError:
+        if "CERTIFICATE_VERIFY_FAILED" in str(cause):  # httpx keeps only the text of ssl's error
+            return UnavailableError(
+                f"The certificate of {self.url} is not trusted ({cause}). Name its authority's file in "
+                "SSL_CERT_FILE.",
+                "untrusted_certificate",
+            )
         return UnavailableError(
             f"No service answers at {self.url} ({str(cause) or type(cause).__name__}). Start one with "
             "`cortexserve serve` in another terminal, or give the URL of one that runs.",

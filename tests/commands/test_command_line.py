@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cortexserve import __version__
+from cortexserve.cohort import read_cohort
+from cortexserve.recording import read_recording
+from cortexserve.simulate.recordings import simulate_recording
+from tests.support.service import ROOT
+
+SMALL = "--days", 2, "--seconds", 2, "--subjects", 4
+
+
+def test_version_and_help(run):
+    assert run("--version").out == f"cortexserve {__version__}\n"
+    shown = run()
+    assert shown.status == 0 and all(
+        name in shown.out for name in ("serve", "simulate", "replay", "cohort", "brand")
+    )
+
+
+def test_the_command_starts_light():
+    program = "import sys, app.cli; assert not {'torch', 'numpy', 'fastapi', 'httpx'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["simulat"], 2, "simulate"),
+        (["simulate"], 2, "Missing"),
+        (["simulate", "x", "--days", "many"], 2, "--days"),
+        (["simulate", "x", "--seconds", "nan"], 1, "at least one bin"),
+        (["simulate", "x", "--seconds", "1e9"], 1, "--seconds"),
+        (["simulate", "x", "--days", 0, "--subjects", 0], 1, "nothing to write"),
+        (["simulate", "file", *SMALL], 1, "file"),
+        (["replay", "x.npz", "--calibration-s", 0], 1, "--calibration-s"),
+        (["replay", "x.npz", "--out", "file/results"], 1, "must be a folder"),
+        (["brand", "--session", "a"], 2, "--input-bin-ms"),
+        (["brand", "--session", "a", "--input-bin-ms", 10, "--input-dtype", "text"], 1, "dtype"),
+        (["brand", "--session", "a", "--input-bin-ms", 10, "--output-stream", "binned_spikes"], 1, "differ"),
+    ],
+)
+def test_errors_take_one_line(run, arguments, status, words):
+    Path("file").touch()
+    result = run(*arguments)
+    assert (result.status, result.out) == (status, "")
+    assert result.err.startswith("error: ") and result.err.count("\n") == 1 and words in result.err
+    assert words in json.loads(run(*arguments, "--json").out)["detail"]
+
+
+def test_simulate_writes_days_and_a_cohort_and_overwrites_nothing(run):
+    written = json.loads(run("simulate", "demo", *SMALL, "--json").out)
+    assert len(written["recordings"]) == 2 and len(read_cohort(written["cohort"])) == 4
+    second = Path(written["recordings"][1])
+    assert np.array_equal(read_recording(second).spikes, simulate_recording(seconds=2, day=1).spikes)
+
+    before = second.read_bytes()
+    Path(written["recordings"][0]).unlink()
+    assert "--overwrite" in run("simulate", "demo", *SMALL, "--seed", 1).err
+    assert second.read_bytes() == before and not Path(written["recordings"][0]).exists()
+    assert "cortexserve replay" in run("simulate", "demo", *SMALL, "--seed", 1, "--overwrite").out
+    assert second.read_bytes() != before
