@@ -4,17 +4,18 @@ import asyncio
 import copy
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import safetensors.numpy
+from fastapi import APIRouter, Depends
 from starlette.requests import ClientDisconnect, Request
 
 from app import limits
-from app.scheduler import Lane, Turns
+from app.scheduler import Lane
 from app.service import Service
 from cortexserve.cohort import Cohort
 from cortexserve.errors import ConflictError, LimitError, NotFoundError, OverloadedError, UnavailableError
@@ -24,6 +25,8 @@ from models.connectome.splits import slices
 # Subjects in one turn at the model. The sizes are fixed, so that a repeated request rounds the same way.
 SLICE, SLOW_SLICE, GPU_SLICE = 16, 2, 64
 SLOW_PARAMETERS = 10_000_000
+
+SITE_EXISTS = "A site of this name is stored. Choose another name, or set replace=true."
 
 Result = TypeVar("Result")
 
@@ -41,9 +44,16 @@ class Connectomes:
         self.reports, self._reports_open = Lane("reports", 1), 0
         slow = self.model.describe().get("parameters", 0) > SLOW_PARAMETERS
         self.slice = GPU_SLICE if self.model.device.type != "cpu" else SLOW_SLICE if slow else SLICE
-        self._loop, self._closed, self._site_turns = asyncio.get_running_loop(), False, Turns()
+        self._loop, self._closed, self.subjects_held = asyncio.get_running_loop(), False, 0
         self._modules = len(sys.modules)
         gc.callbacks.append(self._freeze_new_modules)
+
+    def admit(self, request: Request, cohort: Cohort) -> None:
+        """Count a cohort as held until its request ends: a small upload can unpack to a large one."""
+        if len(cohort) > GPU_SLICE and self.subjects_held + len(cohort) > limits.SUBJECTS_IN_FLIGHT:
+            raise OverloadedError("Too many large requests are under way: try again shortly.")
+        request.state.subjects = len(cohort)
+        self.subjects_held += len(cohort)
 
     async def in_slices(
         self, request: Request, work: Callable[[Cohort], Result], cohort: Cohort, size: int | None = None
@@ -98,25 +108,24 @@ class Connectomes:
                 found[name] = safetensors.numpy.load(data)
         return found
 
-    async def check_site(self, name: str, replace: bool) -> bool:
-        """Refuse a name that a site cannot be stored under. Returns whether a stored site has it."""
+    async def check_site(self, name: str, replace: bool) -> None:
+        """Refuse a name that a site cannot be stored under, before the work of estimating it."""
         self._refuse_training_site(name)
         names = await self.site_names()
         if name in names and not replace:
-            raise ConflictError(
-                "A site of this name is stored. Choose another name, or set replace=true.", "site_exists"
-            )
+            raise ConflictError(SITE_EXISTS, "site_exists")
         if name not in names and len(names) >= limits.STORED_SITES:
             raise LimitError(f"At most {limits.STORED_SITES:,} sites are stored for a model: delete some.")
-        return name in names
 
     async def store_site(self, name: str, site: Arrays, replace: bool) -> bool:
         """Commit a site. Returns whether it replaced one."""
         data = safetensors.numpy.save({key: array.copy(order="C") for key, array in site.items()})
-        async with self._site_turns(name):
-            replaced = await self.check_site(name, replace)
-            await self._shelf.put(self.model.fingerprint, name, data)
-        return replaced
+        if await self._shelf.add(self.model.fingerprint, name, data):
+            return False
+        if not replace:
+            raise ConflictError(SITE_EXISTS, "site_exists")
+        await self._shelf.put(self.model.fingerprint, name, data)
+        return True
 
     async def delete_site(self, name: str) -> None:
         self._refuse_training_site(name)
@@ -148,3 +157,16 @@ class Connectomes:
 
 def connectomes_of(request: Request) -> Connectomes:
     return request.app.state.connectomes
+
+
+async def _release_subjects(request: Request) -> AsyncIterator[None]:
+    try:
+        yield
+    finally:
+        connectomes_of(request).subjects_held -= getattr(request.state, "subjects", 0)
+
+
+def abide_router(prefix: str = "") -> APIRouter:
+    return APIRouter(
+        prefix=f"/abide{prefix}", tags=["connectomes"], dependencies=[Depends(_release_subjects)]
+    )

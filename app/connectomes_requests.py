@@ -97,7 +97,11 @@ async def read_subjects(request: Request, kind: type[Body], most: int = 0) -> tu
         body, inputs = await read_files(request, kind, most, strict=True)
         return body, _with_facts(inputs.cohort, body)
     query = dict(request.query_params)
-    return await serving.arrays.run(_read, await request.body(), query, kind, serving.model.atlas, most)
+    body, cohort = await serving.arrays.run(
+        _read, await request.body(), query, kind, serving.model.atlas, most
+    )
+    serving.admit(request, cohort)
+    return body, cohort
 
 
 async def read_files(request: Request, kind: type[Chosen], most: int, strict: bool) -> tuple[Chosen, Inputs]:
@@ -107,6 +111,7 @@ async def read_files(request: Request, kind: type[Chosen], most: int, strict: bo
         options = ReaderOptions(chosen.values, chosen.order, chosen.tr, chosen.confounds)
         inputs = await serving.analyses.run(read_upload, upload, serving.model.atlas, options, strict)
     check_count(len(inputs.cohort), most)
+    serving.admit(request, inputs.cohort)
     return chosen, inputs
 
 
@@ -217,6 +222,8 @@ def _with_facts(cohort: Cohort, body: Subjects) -> Cohort:
 
 def _column(values: list[float | bool | str | None]) -> np.ndarray:
     if any(isinstance(value, str) for value in values):
-        # Cut short, since an array of text gives every entry the room of the longest.
-        return np.array(["" if value is None else str(value)[: limits.NAME_LENGTH] for value in values])
+        # Kept as objects and cut short, since an array of text gives every entry the room of the longest.
+        return np.array(
+            ["" if value is None else str(value)[: limits.NAME_LENGTH] for value in values], object
+        )
     return np.array(values, float)

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from msgspec import Meta, Struct
 
 from app import limits
 from app.bodies import npy_response, wants_npy
-from app.connectomes import connectomes_of
+from app.connectomes import abide_router, connectomes_of
 from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Subjects, check_count, read_subjects
@@ -22,7 +22,7 @@ from models.connectome.duplicates import flag_duplicates
 from models.connectome.findings import SiteFinding, motion_effect, site_findings
 from models.connectome.qc import FLAGS, Assessment, assess
 
-router = APIRouter(prefix="/abide", tags=["connectomes"])
+router = abide_router()
 
 
 class Answer(Struct):

@@ -3,11 +3,11 @@
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from msgspec import Meta, Struct
 
 from app import limits
-from app.connectomes import connectomes_of
+from app.connectomes import abide_router, connectomes_of
 from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import KINDS, Rows, Subjects, check_count, read_subjects, read_table
@@ -19,7 +19,7 @@ from models.connectome.base import NOTICE
 from models.connectome.clusters import MOST_CLUSTERS, covariates, find_clusters
 from models.connectome.explain import MOST_STEPS, explain
 
-router = APIRouter(prefix="/abide", tags=["connectomes"])
+router = abide_router()
 
 LARGEST_VALUE = 1e6
 

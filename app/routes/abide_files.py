@@ -3,12 +3,12 @@
 from typing import Annotated, Literal
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from msgspec import Meta, Struct
 from starlette.responses import HTMLResponse
 
 from app import limits
-from app.connectomes import connectomes_of
+from app.connectomes import abide_router, connectomes_of
 from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Options, read_files
@@ -17,7 +17,7 @@ from app.report.analysis import analyse
 from app.report.inputs import Inputs
 from cortexserve.errors import InputError, LimitError
 
-router = APIRouter(prefix="/abide", tags=["connectomes"])
+router = abide_router()
 
 DECIMALS = 6
 

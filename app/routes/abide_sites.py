@@ -3,12 +3,12 @@
 from typing import Annotated, Literal
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from msgspec import Meta, Struct
 
 from app import limits
 from app.bodies import json_response
-from app.connectomes import connectomes_of
+from app.connectomes import abide_router, connectomes_of
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Subjects, read_subjects
 from app.openapi import documented
@@ -19,7 +19,7 @@ from cortexserve.errors import InputError
 from models.connectome.base import NOTICE
 from models.connectome.sites import estimate_site
 
-router = APIRouter(prefix="/abide/sites", tags=["connectomes"])
+router = abide_router("/sites")
 
 REFERENCE = (
     "Whom to estimate from: all, the controls by `labels` (everyone, if there are none), or a true or false "

@@ -226,3 +226,14 @@ def test_a_small_request_gets_its_turn_during_a_large_one(client, unseen, monkey
         large = thread.submit(post_npy, client, "embed", unseen.vectors)
         assert began.wait(30) and post_npy(client, "embed", unseen.vectors[:1]).status_code == 200
         assert large.result().status_code == 200 and sizes == [16, 1, 14]
+
+
+def test_subjects_in_flight_are_limited_and_released(built_in, everyone, monkeypatch):
+    monkeypatch.setattr(limits, "SUBJECTS_IN_FLIGHT", 70)
+    for route, count, status in (
+        ("embed", 70, 200),
+        ("embed", 71, 429),
+        ("explain", 70, 409),
+        ("qc", 70, 200),
+    ):
+        assert post_npy(built_in, route, everyone.vectors[:count]).status_code == status
