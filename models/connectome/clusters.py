@@ -15,6 +15,8 @@ FEWEST_SUBJECTS, MOST_FITTED, MOST_AXES, MOST_CLUSTERS = 10, 1000, 10, 12
 NULL_DRAWS, BOOTSTRAPS = 39, 15
 # Any large real cohort differs from a Gaussian, so each further cluster must earn a margin that matters.
 LEAST_GAP = 0.15
+# Distinct groups also differ in shape, so cutting one of them gains a little, in proportion to the true gap.
+LEAST_SHARE = 0.2
 OUTLIER_DISTANCE = 3.5
 NUISANCES, STRONG_EFFECT = ("site", "mean_fd", "mean_connectivity"), 0.25
 
@@ -69,6 +71,8 @@ def find_clusters(
     if not counts:
         return result
 
+    varied = fitted.std(axis=0) > 1e-6 * fitted.std(axis=0).max()  # Copies can leave an axis with no spread.
+    points, fitted = points[:, varied], fitted[:, varied]
     nulls = random.standard_normal((NULL_DRAWS, *fitted.shape)) * fitted.std(axis=0)
     found = [partition(fitted, count) for count in counts]
     null_spreads = np.array([[partition(null, count).log_spread for count in counts] for null in nulls])
@@ -88,7 +92,9 @@ def find_clusters(
     if not passed.any():
         return result
 
-    best = np.argmax(merits * passed)
+    further = np.array(counts) - 1
+    margin = max(LEAST_GAP, LEAST_SHARE * (gaps / further)[passed].max())
+    best = np.argmax(np.where(passed, gaps - margin * further - error, -np.inf))
     count = result.clusters = counts[best]
     labels = found[best].assign(points)
     result.labels = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
