@@ -4,12 +4,12 @@ import asyncio
 import copy
 import gc
 import sys
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import safetensors.numpy
 from fastapi import APIRouter, Depends
 from starlette.requests import ClientDisconnect, Request
@@ -19,7 +19,8 @@ from app.scheduler import Lane
 from app.service import Service
 from cortexserve.cohort import Cohort
 from cortexserve.errors import ConflictError, LimitError, NotFoundError, OverloadedError, UnavailableError
-from models.connectome.base import Arrays, ConnectomeModel
+from models.connectome.base import Arrays, ConnectomeModel, Output
+from models.connectome.explain import Attributions, Explanation
 from models.connectome.splits import slices
 
 # Subjects in one turn at the model. The sizes are fixed, so that a repeated request rounds the same way.
@@ -90,11 +91,29 @@ class Connectomes:
             self._reports_open -= 1
 
     def shared(self) -> ConnectomeModel:
-        """The model for another lane's thread: its features and forward passes wait for their turn."""
+        """The model for another lane's thread: its features and forward passes take turns, by the slice."""
+
+        def in_turns(work: Callable[[np.ndarray], Result], array: np.ndarray) -> list[Result]:
+            return [self.in_turn(work, array[rows]) for rows in slices(len(array), self.slice)]
+
+        def run(features: np.ndarray) -> Output:
+            embeddings, reconstructions, logits = zip(*in_turns(self.model.run, features), strict=True)
+            scores = np.concatenate(logits) if self.model.scored else None
+            return Output(np.concatenate(embeddings), np.concatenate(reconstructions), scores)
+
         shared: Any = copy.copy(self.model)
-        shared.features = partial(self.in_turn, self.model.features)
-        shared.run = partial(self.in_turn, self.model.run)
+        shared.features = lambda vectors: np.concatenate(in_turns(self.model.features, vectors))
+        shared.run = run
         return shared
+
+    def explain(
+        self, model: ConnectomeModel, cohort: Cohort, sites: Mapping[str, Arrays], top: int
+    ) -> Explanation:
+        """`explain` for the `shared` model. Backward passes belong on the lane too, so it all goes there."""
+        totals = Attributions(self.model, sites)
+        for rows in slices(len(cohort), min(totals.at_once, self.slice)):
+            self.in_turn(totals.add, cohort.take(rows))
+        return totals.explanation(top)
 
     async def site_names(self) -> list[str]:
         return await self._shelf.names(self.model.fingerprint)

@@ -108,11 +108,12 @@ def _read(upload: Upload, scratch: Path, atlas: Atlas, options: ReaderOptions, s
             table = read_phenotype(path, limits.PHENOTYPE_BYTES)
         if upload.atlas_image:
             options = options._replace(atlas_image=_save(upload.atlas_image, scratch, "atlas", 1))
-            load_parcel_image(options.atlas_image, limits.ATLAS_BYTES)  # The reader's own limit is larger.
+            _check_atlas(options.atlas_image)
         inputs = read_inputs(paths, table, options, atlas, limit=_unpacked_limit(paths), strict=strict)
     except CortexServeError as error:
         name = next((name for name in labels if error.detail.startswith(f"{name}: ")), "")
         detail = labels.get(name, "") + error.detail.removeprefix(name)
+        detail = re.sub(r"names, such as .*, are", "names are", detail)
         raise type(error)(WITHOUT_IDS.get(error.code) or as_fields(detail), error.code) from None
     inputs.unreadable = {names[Path(path)]: as_fields(reason) for path, reason in inputs.unreadable.items()}
     return inputs
@@ -132,6 +133,14 @@ def _save(file: UploadFile, scratch: Path, folder: str, number: int) -> Path:
     with path.open("xb") as copy:
         shutil.copyfileobj(file.file, copy)
     return path
+
+
+def _check_atlas(path: Path | None) -> None:
+    """The reader's own limit on an atlas is far larger."""
+    try:
+        load_parcel_image(path, limits.ATLAS_BYTES)
+    except CortexServeError as error:
+        raise type(error)(f"--atlas-image: {error.detail}", error.code) from None
 
 
 def _unpacked_limit(paths: Sequence[Path]) -> int:

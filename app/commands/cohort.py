@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 from cortexserve.errors import CortexServeError, InputError
 from cortexserve.files import replacing
@@ -96,7 +96,7 @@ def cohort(
         text = msgspec.json.format(msgspec.json.encode(found)).decode()
         _check_outputs(outputs, [], overwrite)  # Another run may have finished meanwhile.
         _write(out, results, text)
-    print(text if as_json else "\n".join(map(_printable, _describe(found))))
+    echo(text.encode() if as_json else "\n".join(map(_printable, _describe(found))))
 
 
 def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
@@ -157,5 +157,7 @@ def _as_flags(message: str) -> str:
 
 
 def _printable(line: str) -> str:
-    """A name may hold a terminal's control codes."""
+    """A name may hold a terminal's control codes, or letters that it cannot show."""
+    encoding = sys.stdout.encoding or "utf-8"
+    line = line.encode(encoding, "replace").decode(encoding)
     return "".join(character if character.isprintable() else "?" for character in line)

@@ -58,10 +58,12 @@ def analyse(
     offsets: str | None = None,
     seed: int = 0,
     progress: Progress = lambda stage, done, total: None,
+    explainer: Callable[..., Explanation] = explain,
 ) -> Results:
     """Use `model` with its stored `sites`, or without one fit `tangent` on the cohort itself.
 
     `offsets` defaults to "all" for a fit, and to "none" for a given model: its unknown sites are flagged.
+    A service passes an `explainer` that waits for its turn at the model.
     """
     cohort = inputs.cohort
     if model:
@@ -76,6 +78,9 @@ def analyse(
             "networks model was used. It names faults, but gives no score, no z and no site offsets."
         )
         results = Results(inputs, model, method, unplaced)
+    unlabelled = int(np.isnan(cohort.labels).sum())
+    if 0 < unlabelled < len(cohort):
+        results.notes.append(f"Scans with no diagnosis of ASD or control: {unlabelled:,} of {len(cohort):,}.")
     if site_confounding(cohort.labels, cohort.sites):
         results.notes.append(
             "Site is confounded with diagnosis in this cohort, so scores, accuracy and top edges may only "
@@ -92,7 +97,7 @@ def analyse(
         results.clusters = subtypes.find_clusters(embeddings, subtypes.covariates(cohort), seed=seed)
     if any(one.logit is not None for one in results.assessments):
         progress("Explaining the scores", 0, 1)
-        results.explanation = explain(results.model, cohort, results.sites, TOP_EDGES)
+        results.explanation = explainer(results.model, cohort, results.sites, TOP_EDGES)
         if results.folds is not None or offsets != "controls":
             results.accuracy = _accuracy(results)
     return results
@@ -112,8 +117,10 @@ def _fit(inputs: Inputs, offsets: str, seed: int, progress: Progress) -> Results
         whom = {"all": "all training subjects", "controls": "the training controls"}.get(offsets)
         method += f" Site offsets were estimated from {whom}." if whom else " No site offset was removed."
     results = Results(inputs, model, method, assessments, folds=folds)
-    if not model.scored and np.isfinite(cohort.labels).any():
-        results.notes.append(f"There are no scores: they need {FOLDS} subjects of each diagnosis.")
+    if not model.scored:
+        results.notes.append(
+            f"There are no scores: they need {FOLDS} subjects with ASD and {FOLDS} controls."
+        )
     return results
 
 

@@ -36,9 +36,7 @@ def matrix(vector: np.ndarray) -> str:
     """One pixel for each edge, with missing ones in black."""
     values = to_matrices(vector, LARGEST_Z)
     step, file = -(-len(values) // MOST_PIXELS), io.BytesIO()
-    imsave(
-        file, values[::step, ::step], -LARGEST_Z, LARGEST_Z, _EDGE_COLOURS, "png", metadata={"Software": None}
-    )
+    imsave(file, values[::step, ::step], -LARGEST_Z, LARGEST_Z, _EDGE_COLOURS, "png")
     return _url(file)
 
 
@@ -59,7 +57,7 @@ def scatter(
     order = order[np.argsort(painted[order] != GREY, kind="stable")]
     axes = _axes(*names)
     size = np.clip(12_000 / len(points), 3, 45)
-    axes.scatter(*points[order].T, s=size, c=painted[order], alpha=0.85, linewidths=0)
+    axes.scatter(points[order, 0], points[order, 1], s=size, c=painted[order], alpha=0.85, linewidths=0)
     legend = [(name, colour, sizes[name]) for name, colour in colours.items() if sizes[name]]
     others = int((painted == GREY).sum())
     return Plot(_picture(axes.figure), legend + [("others", GREY, others)] * bool(others and legend))
@@ -112,7 +110,7 @@ def _axes(across: str, up: str) -> Axes:
 
 def _picture(figure: Any) -> str:
     file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
+    figure.savefig(file, format="png", dpi=150)
     return _url(file)
 
 

@@ -156,7 +156,7 @@ def summary(results: Results) -> Row:
         "clusters": clusters
         and {"sizes": np.bincount(clusters.labels).tolist()}
         | (_fields(clusters, without=("labels", "coordinates")) or {}),
-        "explanation": _fields(results.explanation, without=("attributions", "importances", "directions")),
+        "explanation": _fields(results.explanation, without=("attributions", "importances")),
         "unreadable": [{"file": name, "reason": why} for name, why in results.inputs.unreadable.items()],
         "rows_without_subject": results.inputs.rows_without_subject,
         "subjects_without_row": results.inputs.subjects_without_row,

@@ -17,7 +17,7 @@ from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.base import NOTICE
 from models.connectome.clusters import MOST_CLUSTERS, covariates, find_clusters
-from models.connectome.explain import MOST_STEPS, explain
+from models.connectome.explain import MOST_STEPS, Attributions
 
 router = abide_router()
 
@@ -56,10 +56,9 @@ async def explain_scores(request: Request) -> Response:
     """The edges behind one subject's score or a group's. It needs a checkpoint trained with labels."""
     serving = connectomes_of(request)
     body, cohort = await read_subjects(request, ExplainRequest)
-    sites = await serving.sites(cohort.sites)
-    (found,) = await serving.in_slices(
-        request, lambda part: explain(serving.model, part, sites, body.top, body.steps), cohort, len(cohort)
-    )
+    totals = Attributions(serving.model, await serving.sites(cohort.sites), body.steps)
+    await serving.in_slices(request, totals.add, cohort, min(totals.at_once, serving.slice))
+    found = await serving.arrays.run(totals.explanation, body.top, always=True)
     flagged = count_flags(await assessed(request, cohort))
     answer = ExplainAnswer(
         serving.model.name, NOTICE, found.subjects, [], found.logit_change, found.completeness_error, flagged

@@ -16,6 +16,7 @@ from app.connectomes_uploads import as_fields
 from app.report.analysis import analyse
 from app.report.inputs import Inputs
 from cortexserve.errors import InputError, LimitError
+from models.connectome.explain import explain
 
 router = abide_router()
 
@@ -73,7 +74,15 @@ async def report(request: Request) -> Response:
             from app.report.page import CONTENT_POLICY, render_report  # matplotlib takes long to import.
 
             try:
-                results = analyse(inputs, model, sites, options.offsets, options.seed, serving.check_open)
+                results = analyse(
+                    inputs,
+                    model,
+                    sites,
+                    options.offsets,
+                    options.seed,
+                    serving.check_open,
+                    explain if fit else serving.explain,
+                )
             except InputError as error:
                 raise InputError(as_fields(error.detail), error.code) from None
             headers = {"content-security-policy": CONTENT_POLICY, "cache-control": "no-store"}

@@ -1,7 +1,7 @@
 """Principal components of the edges, steadied by a model of how edges vary together."""
 
 import numpy as np
-from scipy.linalg import eigh
+import torch
 
 from cortexserve.atlas import edge_parcels, parcel_count, to_matrices
 
@@ -23,8 +23,9 @@ def principal_components(deviations: np.ndarray, width: int) -> np.ndarray:
     rows = np.vstack(
         [deviations * ((1 - PRIOR_WEIGHT) / len(deviations)) ** 0.5, patterns * PRIOR_WEIGHT**0.5]
     )
-    directions = eigh(rows @ rows.T, driver="evd")[1][:, ::-1][:, :width].T @ rows
-    components = np.linalg.qr(directions.T)[0].T
+    # SciPy's eigh and NumPy's qr hold the interpreter, which would stall the streams of a service that fits.
+    axes = torch.linalg.eigh(torch.from_numpy(rows @ rows.T))[1].flip(1)[:, :width].numpy()
+    components = torch.linalg.qr(torch.from_numpy(rows.T @ axes))[0].numpy().T
     return np.ascontiguousarray(components * np.where(components.sum(axis=1, keepdims=True) < 0, -1, 1), "f4")
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from app import limits
 from cortexserve.atlas import schaefer100, to_matrices, to_vectors
-from cortexserve.simulate.cohorts import planted_edges
+from cortexserve.simulate.cohorts import planted_edges, simulate_cohort
 from cortexserve.wire import FIELDS_HEADER, NPY_TYPE
 from models.connectome.explain import explain
 from models.connectome.qc import assess
@@ -237,3 +237,10 @@ def test_subjects_in_flight_are_limited_and_released(built_in, everyone, monkeyp
         ("qc", 70, 200),
     ):
         assert post_npy(built_in, route, everyone.vectors[:count]).status_code == status
+
+
+@pytest.mark.parametrize(("subjects", "planted", "effect"), [(60, 2, 0.8), (120, 4, 0.4)])
+def test_distinct_subtypes_are_not_cut_further(built_in, subjects, planted, effect):
+    people = simulate_cohort(subjects, sites=1, subtypes=planted, subtype_effect=effect)
+    found = answer(post(built_in, "cluster", embeddings=people.vectors[:, ::5], max_clusters=5))
+    assert found["sizes"] == [30] * planted
