@@ -99,7 +99,8 @@ def train() -> None:
 
 def main(parts: list[str]) -> None:
     if not torch.cuda.is_available():
-        sys.exit("There is no GPU here, so the GPU figures are not measured.")
+        print("\nThere is no GPU here, so the GPU figures are not measured.")
+        return
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for part in (decode, train, cortex):
         if not parts or part.__name__ in parts:

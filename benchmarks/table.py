@@ -23,14 +23,9 @@ def heading(title: str) -> None:
     print(f"\n{title:<62}{'p50 ms':>10}{'p99 ms':>10}{'items/s':>11}{'peak MB':>9}", flush=True)
 
 
-def row(
-    name: str, times: Sequence[float], items: int = 1, peak_mb: float | None = None, note: str = ""
-) -> None:
-    """`items` are the bins, windows or subjects in one timed call."""
+def row(name: str, times: Sequence[float], items: int = 1, peak_mb: float | None = None) -> None:
+    """`items` are the bins, windows or subjects in one timed call, or 0 where a rate means nothing."""
     p50, p99 = np.quantile(times, [0.5, 0.99])
     memory = "" if peak_mb is None else f"{peak_mb:.0f}"
-    rate = items / np.mean(times)
-    print(
-        f"  {name:<60}{p50 * 1e3:>10.3f}{p99 * 1e3:>10.3f}{rate:>11,.0f}{memory:>9}  {note}".rstrip(),
-        flush=True,
-    )
+    rate = f"{items / np.mean(times):,.0f}" if items else ""
+    print(f"  {name:<60}{p50 * 1e3:>10.3f}{p99 * 1e3:>10.3f}{rate:>11}{memory:>9}", flush=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cortexserve.errors import InputError
 from models.emg.cortexfm import CortexFM
@@ -18,14 +19,15 @@ class Augmentation:
 
     unit_dropout: the largest share of units lost. gain_noise, offset_noise: deviations of each unit's log
     gain and of its offset. bin_dropout: the share of single values lost.
-    time_warp: the largest change of speed.
+    time_warp: the largest change of speed. clean_share: the windows whose values are left as they are.
     """
 
-    unit_dropout: float = 0.2
+    unit_dropout: float = 0.1
     gain_noise: float = 0.15
     offset_noise: float = 0.05
-    bin_dropout: float = 0.15
+    bin_dropout: float = 0.1
     time_warp: float = 0.15
+    clean_share: float = 0.3
 
     def __post_init__(self) -> None:
         if max(self.unit_dropout, self.bin_dropout, self.time_warp) >= 1:
@@ -37,7 +39,8 @@ class Augmentation:
         gain = (torch.rand_like(per_unit) >= lost) / (1 - lost)
         gain = gain * (torch.randn_like(per_unit) * self.gain_noise).exp()
         offset = torch.randn_like(per_unit) * self.offset_noise
-        return functional.dropout(inputs * gain + offset, self.bin_dropout)
+        changed = functional.dropout(inputs * gain + offset, self.bin_dropout)
+        return inputs.where(torch.rand_like(lost) < self.clean_share, changed)
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,10 @@ class CardObjective(nn.Module):
         self.network, self.data, self.settings = network, data, settings
 
     def forward(self, bins: Tensor) -> dict[str, Tensor]:
-        return self.card_losses(bins, *self.network(*self.masked(bins)))
+        # The card's kernels. With dropout they are also faster than cuDNN's, which torch would pick.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            states = self.network(*self.masked(bins))
+        return self.card_losses(bins, *states)
 
     def masked(self, bins: Tensor) -> tuple[Tensor, Tensor]:
         """The inputs with whole tokens hidden. The model has no mask token, so hidden means zero."""

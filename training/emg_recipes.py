@@ -75,7 +75,7 @@ class StreamTraining:
 def plan_stream(data: EmgData, settings: Mapping[str, Any], seed: int, device: torch.device) -> Plan:
     window = min(256, max(12, round(STREAM_WINDOW_S / data.layout.bin_size_s)))
     batch_size = min(64, 8 * round(STREAM_BINS_PER_BATCH / window / 8))
-    schedule = _schedule(settings, 12000, batch_size, warmup_steps=100, weight_decay=0.3, average=0.1)
+    schedule = _schedule(settings, 8000, batch_size, warmup_steps=100, weight_decay=0.2, average=0.1)
     parts = override(settings, StreamSizes(), schedule, Rate(3e-3), Augmentation(), StreamTraining(window))
     sizes, schedule, rate, augment, own = parts
     if own.window < 2:
@@ -146,7 +146,7 @@ def _compile(objective: CardObjective, schedule: Schedule, device: torch.device)
     if device.type == "cuda" and schedule.steps >= COMPILE_FROM_STEPS:
         network = objective.network
         for part in (network.spike_tokenizer, network.emg_tokenizer, *network.backbone.layers):
-            part.compile(dynamic=False)
+            part.compile(dynamic=False, options={"combo_kernels": True})
         objective.card_losses = torch.compile(objective.card_losses, dynamic=False)  # type: ignore[method-assign]
 
 

@@ -55,7 +55,7 @@ class Rig:
             found = int((columns >= 0).sum())
             if layout.unit_ids and found * 2 < min(self.width, layout.units):
                 raise InputError(
-                    f"Only {found} of the unit_ids are the decoder's. Its config.json and GET /models list them.",
+                    f"Only {found} of the unit_ids are the decoder's. Its config.json lists them.",
                     "unknown_units",
                 )
             # Units without ids go by column number, so other names for them say nothing about their order.

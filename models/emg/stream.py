@@ -26,7 +26,7 @@ class StreamSizes:
     width: int = 160
     hidden: int = 192
     layers: int = 3
-    dropout: float = 0.25
+    dropout: float = 0.2
 
     def __post_init__(self) -> None:
         if min(self.width, self.hidden, self.layers) < 1 or self.dropout >= 1:
