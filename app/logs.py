@@ -48,14 +48,19 @@ class Repeats(logging.Filter):
         return True
 
 
-def configure_logs(*also: str) -> None:
-    """Send the service's logs, and those of the loggers named, to standard error."""
+def configure_logs(whole_process: bool = False) -> None:
+    """Send the service's logs to standard error; with `whole_process`, uvicorn's and all warnings too."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     handler.addFilter(Repeats())
-    for name in ("app", *also):
+    for name in ("app", "uvicorn") if whole_process else ("app",):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)
+    if whole_process:
+        logging.captureWarnings(True)
+        logging.getLogger().handlers = [handler]
+    # It quotes the bytes of a damaged form, which the client is told of anyway.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     # However uvicorn was started: its access log has a line per bin, and subject ids in its queries.
     logging.getLogger("uvicorn.access").disabled = True

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import socket
 import threading
@@ -80,8 +79,7 @@ class _Server(uvicorn.Server):
 
 
 def run_server(settings: Settings, host: str, port: int) -> None:
-    logging.captureWarnings(True)
-    configure_logs("uvicorn", "asyncio", "py.warnings")
+    configure_logs(whole_process=True)
     service = Service(settings)
     config = uvicorn.Config(
         create_app(settings, service),

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes
 from safetensors.numpy import load, save
@@ -45,16 +45,14 @@ def damaged(draw, whole):
     return data[:at] + draw(st.binary(max_size=4)) + data[at + draw(st.integers(0, 4)) :]
 
 
+def with_header(header, size):
+    return b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header.encode() + bytes(size)
+
+
 NPY_BODIES = (
     ARRAYS.map(pack_npy)
     | damaged(st.sampled_from([pack_npy(SPIKES[:2]), pack_npy(SPIKES[:1].astype(float))]))
-    | st.builds(
-        lambda header, size: (
-            b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header.encode() + bytes(size)
-        ),
-        HEADERS,
-        st.sampled_from([0, 1, 2, UNITS, 2 * UNITS]),
-    )
+    | st.builds(with_header, HEADERS, st.sampled_from([0, 1, 2, UNITS, 2 * UNITS]))
 )
 
 
@@ -100,6 +98,7 @@ def test_a_stream_answers_every_frame_and_stays_open(client, frames):
 
 
 @given(NPY_BODIES)
+@example(with_header("{'descr': (), 'fortran_order': False, 'shape': ()}", 0))
 def test_npy_is_read_as_numpy_reads_it_or_refused(body):
     with suppress(InputError), warnings.catch_warnings(action="ignore"):
         np.testing.assert_array_equal(unpack_npy(body), np.load(io.BytesIO(body)), strict=True)
