@@ -3,7 +3,6 @@
 import io
 import math
 import struct
-from tokenize import TokenError
 
 import numpy as np
 from numpy.lib import format as npy
@@ -52,6 +51,6 @@ def unpack_npy(body: bytes) -> np.ndarray:
             return np.frombuffer(body, dtype, offset=file.tell()).reshape(
                 shape, order="F" if by_column else "C"
             )
-    except (ValueError, KeyError, TypeError, SyntaxError, TokenError, OverflowError):
+    except Exception:  # numpy's header parser raises whatever its input leads it to
         pass
     raise InputError("The body is not one whole .npy array of numbers, as numpy.save writes it.", "bad_npy")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from cortexserve.counts import as_counts
-from cortexserve.errors import InputError
+from cortexserve.errors import InputError, LimitError
 from models.emg.decoder import Calibration, Decoder, Readout, arrange
 from models.emg.decoding import decode, features_of
 from models.emg.matching import Rig
@@ -18,6 +18,8 @@ MIN_BINS = 400
 MIN_SECONDS_WITHOUT_WEIGHTS = 20.0
 MIN_BINS_PER_MUSCLE = 100
 MAX_EMG = 1e12
+# Each pattern of missing EMG takes a fit of its own, whose work grows with the cube of the features.
+MAX_FIT_WORK = 2 * 3072**3
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,10 @@ def _fit_muscles(
     alike: dict[bytes, list[int]] = {}
     for muscle in np.flatnonzero(known.sum(axis=0) >= MIN_BINS_PER_MUSCLE).tolist():
         alike.setdefault(known[:, muscle].tobytes(), []).append(muscle)
+    if len(alike) * features.shape[1] ** 3 > MAX_FIT_WORK:
+        raise LimitError(
+            "With this many units, the muscles must miss the same bins: leave those out with mask."
+        )
     for group in alike.values():
         bins = known[:, group[0]]
         cells = np.ix_(bins, group)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
-from cortexserve.errors import InputError
+from cortexserve.errors import InputError, LimitError
 from cortexserve.recording import read_recording
 from models.emg import ridge
 from models.emg.calibration import Window, calibrate
@@ -164,6 +164,13 @@ def test_a_burst_cannot_throw_the_output_far(kind, units):
 def test_what_cannot_be_fitted_is_named(kind, options, message):
     with pytest.raises(InputError, match=message):
         fit(tiny_decoder(kind), **options)
+
+
+def test_many_units_with_many_patterns_of_missing_emg_are_refused():
+    emg = FIRST.emg.copy()
+    emg[[0, 1, 2], [0, 1, 2]] = np.nan
+    with pytest.raises(LimitError, match="miss the same bins"):
+        fit(tiny_decoder("linear"), np.tile(FIRST.spikes, 42), emg)
 
 
 def test_linear_reaches_its_floor_on_the_later_days(real_data):
