@@ -83,6 +83,8 @@ def read_rows(rows: Sequence[msgspec.Raw], name: str, *, nullable: bool = False)
 
 def write_rows(table: np.ndarray) -> msgspec.Raw:
     """A 2-D array as JSON, to place in an answer. NaN is written as null."""
+    if table.size <= VALUES_AT_ONCE:
+        return msgspec.Raw(msgspec.json.encode(table.tolist()))
     step = max(1, VALUES_AT_ONCE // max(1, table.shape[1]))
     parts = [
         msgspec.json.encode(table[first : first + step].tolist()) for first in range(0, len(table), step)

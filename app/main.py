@@ -57,6 +57,8 @@ def create_app(settings: Settings, service: Service | None = None) -> FastAPI:
         description=DESCRIPTION,
         lifespan=lifespan,
         redoc_url=None,
+        # FastAPI would offer requests, brain data and all, to any OpenTelemetry provider in the process.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
     )
     connectomes = abide, abide_analyses, abide_sites, abide_files

@@ -5,7 +5,7 @@ import copy
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -49,8 +49,8 @@ class Runner:
         self.shared = copy.copy(decoder)
         self.shared.advance = self._advance_in_turn  # type: ignore[method-assign, assignment]
 
-    def live(self, calibration: Calibration, state: np.ndarray, spikes: np.ndarray) -> Any:
-        """A future of the new state and the EMG."""
+    def live(self, calibration: Calibration, state: np.ndarray, spikes: np.ndarray) -> Awaitable[Any]:
+        """The new state and the EMG."""
         layout = calibration.layout
         kind = layout.units, len(layout.muscles), layout.bin_size_s, len(spikes)
         return self._batcher.submit((calibration, state, spikes), kind, len(spikes))

@@ -41,19 +41,26 @@ class Batcher:
         self._queue: deque[_Waiting] = deque()
         self._busy = False
 
-    def submit(self, job: Any, kind: Hashable, size: int) -> asyncio.Future[Any]:
+    async def submit(self, job: Any, kind: Hashable, size: int) -> Any:
         if len(self._queue) >= self._room:
             raise OverloadedError("More bins are waiting than the decoder can answer in time.")
-        loop = asyncio.get_running_loop()
-        waiting = _Waiting(job, kind, size, time.perf_counter(), loop.create_future())
-        self._queue.append(waiting)
+        loop, now = asyncio.get_running_loop(), time.perf_counter()
         if not self._busy:
             self._busy = True
-            # Bins that came in with this one join it before the loop gets round to the batch.
             loop.call_soon(self._next_batch)
-        return waiting.answer
+            # The first job of a turn of the loop runs at once. Those behind it make the next batch.
+            if self._executor is None:
+                [result] = self._run([job])
+                loop.call_soon(_record, [now], now, time.perf_counter())
+                return result
+        waiting = _Waiting(job, kind, size, now, loop.create_future())
+        self._queue.append(waiting)
+        return await waiting.answer
 
     def _next_batch(self) -> None:
+        if not self._queue:
+            self._busy = False
+            return
         batch, others = [self._queue.popleft()], []
         kind, size = batch[0].kind, batch[0].size
         while self._queue and size + batch[0].size <= self._largest:
@@ -75,10 +82,7 @@ class Batcher:
     def _compute(self, batch: Sequence[_Waiting]) -> Sequence[Any]:
         began = time.perf_counter()
         results = self._isolate([waiting.job for waiting in batch])
-        metrics.COMPUTE_SECONDS.observe(time.perf_counter() - began)
-        metrics.BATCH_SIZE.observe(len(batch))
-        for waiting in batch:
-            metrics.QUEUE_SECONDS.observe(began - waiting.since)
+        _record([waiting.since for waiting in batch], began, time.perf_counter())
         return results
 
     def _isolate(self, jobs: Sequence[Any]) -> Sequence[Any]:
@@ -96,10 +100,14 @@ class Batcher:
                 waiting.answer.set_exception(result)
             else:
                 waiting.answer.set_result(result)
-        if self._queue:
-            asyncio.get_running_loop().call_soon(self._next_batch)
-        else:
-            self._busy = False
+        asyncio.get_running_loop().call_soon(self._next_batch)
+
+
+def _record(arrivals: Sequence[float], began: float, ended: float) -> None:
+    metrics.COMPUTE_SECONDS.observe(ended - began)
+    metrics.BATCH_SIZE.observe(len(arrivals))
+    for arrival in arrivals:
+        metrics.QUEUE_SECONDS.observe(began - arrival)
 
 
 class Lane:

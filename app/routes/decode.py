@@ -1,11 +1,13 @@
 """`POST /decode`."""
 
 import re
+from contextlib import suppress
 from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Raw, Struct
+from msgspec.json import Decoder
 
 from app import limits
 from app.bodies import json_response, npy_response, read_json, read_rows, wants_npy, write_rows
@@ -43,6 +45,15 @@ class DecodeRequest(Struct, forbid_unknown_fields=True):
     start: BinNumber | None = None
 
 
+class _PlainRequest(DecodeRequest):
+    """A live request's usual form, which msgspec checks alone in a fraction of the time."""
+
+    spikes: Annotated[list[Annotated[list[int], Meta(min_length=1)]], Meta(min_length=1)]  # type: ignore[assignment]
+
+
+_PLAIN = Decoder(_PlainRequest)
+
+
 class DecodeAnswer(Struct):
     """One row of `emg` per bin. `missed` counts the bins skipped just before `start`."""
 
@@ -76,6 +87,10 @@ async def decode(request: Request) -> Response:
 def _read(body: bytes) -> tuple[np.ndarray, int | None]:
     if is_npy(body):
         return as_counts(unpack_npy(body)), None
+    if len(body) <= SMALL_BYTES:
+        with suppress(ValueError):  # whatever is not plainly right is read again below, to name its fault
+            plain = _PLAIN.decode(body)
+            return np.array([memoryview(bytes(row)) for row in plain.spikes], np.uint8, ndmin=2), plain.start
     request = read_json(body, DecodeRequest)
     if body.count(b"[") > limits.DECODE_BINS + 1:
         raise LimitError(f"A request holds at most {limits.DECODE_BINS:,} bins: split it.")

@@ -39,10 +39,11 @@ class Readout:
 
     def __call__(self, features: np.ndarray, prediction: np.ndarray) -> np.ndarray:
         """(bins, features) and (bins, muscles) to (bins, muscles)."""
-        emg = features @ self.weights
-        emg += prediction * self.scale
-        emg += self.bias
-        return np.minimum(np.maximum(emg, self.low, out=emg), self.high, out=emg)
+        # With [None], a single bin needs no broadcasting, which is most of a small call's cost.
+        emg = features.dot(self.weights)
+        emg += prediction * self.scale[None]
+        emg += self.bias[None]
+        return np.minimum(np.maximum(emg, self.low[None]), self.high[None])
 
 
 def output_range(emg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -26,7 +26,7 @@ def decode_batch(
     """Take sessions of one layout through equally many bins. Returns each one's new state and EMG."""
     inputs = [each.scaling(each.arrange(counts)) for each, counts in zip(calibrations, spikes, strict=True)]
     after, features, prediction = decoder.advance(np.array(states), np.array(inputs), calibrations[0].layout)
-    if not math.isfinite(features.sum() + prediction.sum()):
+    if not math.isfinite(np.vdot(prediction, prediction)):
         raise CheckpointError("The decoder's weights overflow on this input: train it again.", "not_finite")
     # A copy, since a view would keep the whole batch's memory alive in an idle session.
     return [

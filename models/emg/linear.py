@@ -16,7 +16,8 @@ def leak(state: np.ndarray, drive: np.ndarray, decay: np.ndarray) -> np.ndarray:
 
     Returns the last level.
     """
-    for level in drive.swapaxes(0, 1):
+    for number in range(drive.shape[1]):
+        level = drive[:, number]
         level += decay * state
         state = level
     return state

@@ -1,6 +1,7 @@
 """A day's firing statistics, and the input scaling that makes one day look like another."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -51,9 +52,19 @@ class Scaling:
     def __call__(self, spikes: np.ndarray) -> np.ndarray:
         """uint8 (bins, units) to float32."""
         inputs = (_ROOTS if self.root else _COUNTS).take(spikes)
-        inputs *= self.gain
-        inputs += self.offset
-        return np.minimum(np.maximum(inputs, -self.limit, out=inputs), self.limit, out=inputs)
+        gain, offset, low, high = self._rows
+        inputs *= gain
+        inputs += offset
+        return np.minimum(np.maximum(inputs, low), high)
+
+    @cached_property
+    def _rows(self) -> tuple[np.ndarray, ...]:
+        """Shaped like a single bin, for which numpy then skips its broadcasting."""
+        return (
+            self.gain[None],
+            self.offset[None],
+            *(np.array(end, np.float32) for end in (-self.limit, self.limit)),
+        )
 
 
 def standard_scaling(statistics: UnitStatistics, limit: float = 4.0) -> Scaling:

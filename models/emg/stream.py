@@ -103,36 +103,46 @@ class StreamStepper:
     device = "cpu"
 
     def __init__(self, network: Stream, device: torch.device) -> None:
-        self._embed, self._head = _affine(network.embed), _affine(network.emg_head)
+        self._embed = _matrix(network.embed.weight)
         self._blocks = []
+        # The biases of the residual stream are constants, so they are carried here and added once.
+        carried = network.embed.bias
         for block in network.blocks:
             assert isinstance(block, Block)
-            decay = block.decay_logit.detach().sigmoid()
+            decay = block.decay_logit.sigmoid()
             # Levels are kept halved, since silu(x) = h (1 + tanh h) for h = x / 2, which cannot overflow.
-            expand = _affine(block.expand, (1 - decay) / 2)
-            self._blocks.append((*expand, decay.numpy(), *_affine(block.contract)))
+            gain = (1 - decay) / 2
+            expand, bias = _matrix(block.expand.weight * gain[:, None]), _row(block.expand(carried) * gain)
+            self._blocks.append((expand, bias, _row(decay), _matrix(block.contract.weight)))
+            carried = carried + block.contract.bias
+        self._carried = _row(carried)
+        self._head, self._head_bias = _matrix(network.emg_head.weight), _row(network.emg_head.bias)
 
     def start(self, layout: Layout) -> np.ndarray:
-        return np.zeros((len(self._blocks), len(self._blocks[0][2])), np.float32)
+        return np.zeros((len(self._blocks), self._blocks[0][2].size), np.float32)
 
     def advance(
         self, states: np.ndarray, inputs: np.ndarray, layout: Layout
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         sessions, bins, units = inputs.shape
         after = np.empty_like(states)
-        latent = inputs.reshape(-1, units).dot(self._embed[0])
-        latent += self._embed[1]
-        for layer, (expand, expand_bias, decay, contract, contract_bias) in enumerate(self._blocks):
+        latent = inputs.reshape(-1, units).dot(self._embed)
+        for layer, (expand, bias, decay, contract) in enumerate(self._blocks):
             levels = latent.dot(expand)
-            levels += expand_bias
+            levels += bias
             after[:, layer] = leak(states[:, layer], levels.reshape(sessions, bins, -1), decay)
             levels += levels * np.tanh(levels)
             latent += levels.dot(contract)
-            latent += contract_bias
-        emg = latent.dot(self._head[0])
-        emg += self._head[1]
+        latent += self._carried
+        emg = latent.dot(self._head)
+        emg += self._head_bias
         return after, latent.reshape(sessions, bins, -1), emg.reshape(sessions, bins, -1)
 
 
-def _affine(layer: nn.Linear, gain: Tensor | float = 1.0) -> tuple[np.ndarray, np.ndarray]:
-    return (layer.weight.T * gain).detach().contiguous().numpy(), (layer.bias * gain).detach().numpy()[None]
+def _matrix(weight: Tensor) -> np.ndarray:
+    return weight.detach().T.contiguous().numpy()
+
+
+def _row(vector: Tensor) -> np.ndarray:
+    """Shaped like a single bin, for which numpy then skips its broadcasting, most of a small call's cost."""
+    return vector.detach().numpy()[None]

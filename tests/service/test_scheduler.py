@@ -19,7 +19,7 @@ from tests.support.decoders import day, tiny_decoder
 
 @pytest.mark.parametrize("threaded", [False, True])
 def test_waiting_jobs_of_a_kind_go_together_and_one_failure_stays_alone(threaded):
-    batches = []
+    batches, first = [], [] if threaded else [1]  # on the loop, the first job waits for no other
 
     def invert(jobs):
         batches.append(list(jobs))
@@ -27,13 +27,14 @@ def test_waiting_jobs_of_a_kind_go_together_and_one_failure_stays_alone(threaded
 
     async def main():
         batcher = Batcher(invert, ThreadPoolExecutor(1) if threaded else None, largest=3, room=6)
-        answers = [batcher.submit(job, job < 0, 1) for job in (1, -1, 2, 4, 0, 5)]
-        with pytest.raises(OverloadedError):
-            batcher.submit(9, False, 1)
-        return await asyncio.gather(*answers, return_exceptions=True)
+        jobs = [*first, 1, -1, 2, 4, 0, 5, 9]
+        return await asyncio.gather(
+            *(batcher.submit(job, job < 0, 1) for job in jobs), return_exceptions=True
+        )
 
-    results = asyncio.run(main())
-    assert batches == [[1, 2, 4], [-1], [0, 5], [0], [5]]
+    results = asyncio.run(main())[len(first) :]
+    assert batches == [first] * len(first) + [[1, 2, 4], [-1], [0, 5], [0], [5]]
+    assert isinstance(results.pop(), OverloadedError)
     assert isinstance(results.pop(4), ZeroDivisionError)
     assert results == [1, -1, 0.5, 0.25, 0.2]
 
