@@ -85,7 +85,9 @@ def connectome_routes(inputs: Inputs) -> None:
                     measure(
                         f"Client: {call.__name__}, {subjects}", partial(call, vectors[:subjects]), subjects
                     )
-            measure("Client: add_site, 100", lambda: client.add_site(uuid.uuid4().hex, vectors[:100]), 100)
+            measure(
+                "Client: add_site, 100", lambda: client.add_site(vectors[:100], site=uuid.uuid4().hex), 100
+            )
             measure("Client: read, 100 in one .npz", partial(client.read, [inputs.cohort_file(100)]), 100)
 
 
