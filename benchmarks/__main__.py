@@ -28,9 +28,7 @@ parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
 chosen = parser.parse_args().parts or list(PARTS)
 if unknown := set(chosen) - set(PARTS):
     parser.error(f"there is no part {unknown.pop()}")
-print(
-    f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, torch {torch.__version__}"
-)
+print(f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {torch.__version__}")
 with tempfile.TemporaryDirectory() as folder:
     inputs = Inputs(Path(folder))
     for name in chosen:
