@@ -20,7 +20,7 @@ def timings(
 
 
 def heading(title: str) -> None:
-    print(f"\n{title:<62}{'p50 ms':>10}{'p99 ms':>10}{'items/s':>11}{'peak MB':>9}", flush=True)
+    print(f"\n{title:<62}{'p50 ms':>11}{'p99 ms':>11}{'items/s':>11}{'peak MB':>9}", flush=True)
 
 
 def row(name: str, times: Sequence[float], items: int = 1, peak_mb: float | None = None) -> None:
@@ -28,4 +28,4 @@ def row(name: str, times: Sequence[float], items: int = 1, peak_mb: float | None
     p50, p99 = np.quantile(times, [0.5, 0.99])
     memory = "" if peak_mb is None else f"{peak_mb:.0f}"
     rate = f"{items / np.mean(times):,.0f}" if items else ""
-    print(f"  {name:<60}{p50 * 1e3:>10.3f}{p99 * 1e3:>10.3f}{rate:>11}{memory:>9}", flush=True)
+    print(f"  {name:<60}{p50 * 1e3:>11.3f}{p99 * 1e3:>11.3f}{rate:>11}{memory:>9}", flush=True)

@@ -128,10 +128,18 @@ async def cluster(request: Request) -> Response:
                 zip(cohort.ids, found.labels, found.coordinates, strict=True)
             )
         )
-        groups = found.clusters, found.finding, np.bincount(found.labels).tolist()
-        evidence = found.candidates, found.stability, found.null_stability, found.associations
-        return long_response(
-            ClusterAnswer(serving.model.name, NOTICE, *groups, [], *evidence), "subjects", members
+        head = ClusterAnswer(
+            serving.model.name,
+            NOTICE,
+            clusters=found.clusters,
+            finding=found.finding,
+            sizes=np.bincount(found.labels).tolist(),
+            subjects=[],
+            candidates=found.candidates,
+            stability=found.stability,
+            null_stability=found.null_stability,
+            associations=found.associations,
         )
+        return long_response(head, "subjects", members)
 
     return await serving.analyses.run(answer, always=bool(results))

@@ -106,7 +106,7 @@ class StreamStepper:
         self._embed = _matrix(network.embed.weight)
         self._blocks = []
         # The biases of the residual stream are constants, so they are carried here and added once.
-        carried = network.embed.bias
+        carried: Tensor = network.embed.bias
         for block in network.blocks:
             assert isinstance(block, Block)
             decay = block.decay_logit.sigmoid()
