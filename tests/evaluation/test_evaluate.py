@@ -43,7 +43,8 @@ LAYOUT = layout_of(SEEN)
 
 @pytest.fixture(scope="module")
 def models():
-    return {kind: quick_model(kind, [SEEN[:TRAINED]], 40) for kind in ("stream", "cortexfm")}
+    steps = {"stream": 150, "cortexfm": 40}
+    return {kind: quick_model(kind, [SEEN[:TRAINED]], steps[kind]) for kind in steps}
 
 
 @pytest.fixture(scope="module")
