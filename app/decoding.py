@@ -156,14 +156,11 @@ class Decoding:
         return replace(fresh, next=session.next, last=session.last) if fresh and session else fresh
 
     def _require_room(self, name: str) -> None:
+        if name in self.sessions:
+            return
         # Sessions that are still on their first request count too.
-        arriving = {
-            other for turns in (self._bins, self._changes) for other in turns if other not in self.sessions
-        }
-        if (
-            name not in self.sessions
-            and len(self.sessions) + len(arriving - {name}) >= self._settings.max_sessions
-        ):
+        arriving = {other for other in (*self._bins, *self._changes) if other not in self.sessions} - {name}
+        if len(self.sessions) + len(arriving) >= self._settings.max_sessions:
             raise OverloadedError(
                 f"This replica has its limit of {self._settings.max_sessions} sessions: delete one, or wait "
                 "until idle ones expire.",
