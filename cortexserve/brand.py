@@ -2,7 +2,6 @@
 
 import logging
 import math
-import threading
 import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -123,7 +122,7 @@ class Bridge:
         self.factor, self.tally = round(factor), Tally()
         self._summer, self._bin_size_s = Summer(self.factor), session.bin_size_s
         self._reported: dict[str, float] = {}
-        self._has_read = False
+        self._has_read = self._stopped = False
         try:
             newest: Any = server.xrevrange(form.input_stream, count=1)
         except redis.RedisError as error:
@@ -132,10 +131,14 @@ class Bridge:
             ) from error
         self._last_id = newest[0][0] if newest else b"0-0"
 
-    def run(self, stop: threading.Event) -> None:
-        """Until `stop` is set, through any outage of Redis or the service."""
+    def stop(self) -> None:
+        """Safe in a signal handler. Setting an Event is not: the thread it interrupts may hold the lock."""
+        self._stopped = True
+
+    def run(self) -> None:
+        """Until `stop` is called, through any outage of Redis or the service."""
         heard_at = time.monotonic()
-        while not stop.is_set():
+        while not self._stopped:
             try:
                 if self._turn():
                     heard_at = time.monotonic()
@@ -144,7 +147,7 @@ class Bridge:
                     logger.warning("No entries are coming on the stream %s.", self._form.input_stream)
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 self._report("Redis is away, and is being tried again: %s", error)
-                stop.wait(RECONNECT_S)
+                time.sleep(RECONNECT_S)
             except redis.RedisError as error:
                 raise UnavailableError(f"Redis refused the bridge: {error}") from error
 

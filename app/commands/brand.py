@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-import threading
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -56,19 +55,19 @@ def brand(
     )
     with Client(url) as client, connect(redis_url) as server:
         decoding = client.session(session, reuse=reuse, step_timeout_s=STEP_TIMEOUT_S)
-        bridge, stop = Bridge(decoding, server, form, max_lag_s), threading.Event()
+        bridge = Bridge(decoding, server, form, max_lag_s)
         if not decoding.calibrated:
             print(
                 f"warning: Session {session} has no calibration, so it will decode poorly.", file=sys.stderr
             )
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
+            signal.signal(number, lambda *_: bridge.stop())
         print(
             f"Decoding {input_stream} ({decoding.units} units, {bridge.factor} × {input_bin_ms:g} ms a bin) "
             f"to {output_stream}: {', '.join(decoding.muscles)}. Ctrl-C stops.",
             file=sys.stderr,
         )
-        bridge.run(stop)
+        bridge.run()
     tally = vars(bridge.tally) | {"recoveries": decoding.recoveries}
     words = (f"{name.replace('_', ' ')} {round(value, 3):,}" for name, value in tally.items())
     print(json.dumps(tally) if as_json else ", ".join(words))
