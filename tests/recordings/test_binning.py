@@ -34,6 +34,13 @@ def test_counts_at_uneven_timestamps_equal_falcons(trains, steps_ms):
     np.testing.assert_array_equal(bin_spikes_at(seconds, ends, 0.02), expected, strict=True)
 
 
+def test_a_bin_whose_spikes_come_in_two_passes_is_counted_whole(monkeypatch):
+    monkeypatch.setattr("cortexserve.binning.SPIKES_AT_ONCE", 3)
+    assert bin_spikes([[0.1, 0.6, 0.2, 0.3], [0.7, 0.8, 0.9]], 0.5, 1).tolist() == [[3, 0], [1, 3]]
+    with pytest.raises(InputError, match="Unit 1 has 257 spikes in bin 0"):
+        bin_spikes([[0.1], np.full(257, 0.1)], 0.5, 1)
+
+
 def test_a_duration_just_under_whole_bins_keeps_its_last_bin():
     assert 0.3 / 0.1 < 3
     assert bin_spikes([[0.25]], 0.1, 0.3)[:, 0].tolist() == [0, 0, 1]
