@@ -1,6 +1,7 @@
 """What the columns of a phenotype table mean, in ABIDE's and BIDS's conventions."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ class Facts:
 
 def plain(text: str) -> str:
     """Lower-case letters and digits only, without a unit in brackets: `Age (years)` is `age`."""
-    return re.sub(r"\(.{0,20}?\)|[\W_]", "", text.lower())
+    return re.sub(r"\(.{0,20}?\)|[\W_]", "", unicodedata.normalize("NFKC", text).lower())
 
 
 def role_of(name: str) -> str | None:

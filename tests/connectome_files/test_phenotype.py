@@ -84,6 +84,7 @@ def test_a_table_without_ids_fits_only_rows_without_ids(join):
     [
         ("diagnosis", "1 0", [1, 0]),
         ("ASD", "no yes", [0, 1]),
+        ("diagnosis", "\uff21\uff33\uff24 control", [1, 0]),  # ASD in full-width letters
         ("Group", "ASD ADHD", [1, np.nan]),
         ("DX_GROUP", "2 -9999", [0, np.nan]),
         ("group", "patient control", [np.nan, np.nan]),
