@@ -1,8 +1,6 @@
 """Recordings laid out for training: scaled day by day, with stretches set aside for validation."""
 
-import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,16 +11,10 @@ from cortexserve.recording import Recording
 from models.emg.decoder import Layout, output_range
 from models.emg.loading import EmgUnits
 from models.emg.scaling import SCALINGS, measure_units
+from training.emg_provenance import fitted_entry
 
 # Validation takes this share of each recording's training part, as stretches spread evenly through it.
 VALIDATION_SHARE, VALIDATION_STRETCHES = 0.05, 4
-OPENING_BINS = 200
-
-
-def opening_digest(recording: Recording) -> str:
-    """Identifies a recording by its first bins, whatever its file's name, format or order of units."""
-    totals = recording.spikes[:OPENING_BINS].sum(axis=1, dtype="<i8")
-    return hashlib.sha256(totals.tobytes()).hexdigest()[:16]
 
 
 def layout_of(recording: Recording) -> Layout:
@@ -55,10 +47,7 @@ class EmgData(nn.Module):
         emg = np.concatenate([np.where(r.mask[:, None], r.emg, np.nan) for r in recordings], dtype=np.float32)
         self.statistics = measure_units(counts, bin_size_s)
         self.emg_units = _emg_units(emg, self.layout, standardise=scaling != "none")
-        self.fitted_on: list[dict[str, Any]] = [
-            {"name": recording.name, "bins": len(recording), "opening": opening_digest(recording)}
-            for recording in recordings
-        ]
+        self.fitted_on = [fitted_entry(recording) for recording in recordings]
         inputs = [SCALINGS[scaling](measure_units(r.spikes, bin_size_s))(r.spikes) for r in recordings]
         arrays = {
             "counts": counts,

@@ -12,7 +12,7 @@ from cortexserve.recording import Recording, match_names
 from models.emg.calibration import Report, Window, calibrate
 from models.emg.decoder import Calibration, Decoder, Layout, arrange
 from models.emg.matching import Rig
-from training.emg_data import opening_digest
+from training.emg_provenance import fitted_bins, fitted_entry
 
 TRAINING_DAYS, FINE_TUNED_DAYS, LATER_DAYS = GROUPS = "training days", "fine-tuned days", "later days"
 # The `stage` of an entry in a checkpoint's list of recordings. Training itself leaves it out.
@@ -25,13 +25,13 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Day:
     """A recording in the decoder's layout. Labels come from its first `calibration_bins`, and scores from
-    bin `start` on. `opening` is the digest of the recording as it was read."""
+    bin `start` on. `entry` records the calibration bins as they were read, for a checkpoint."""
 
     recording: Recording
     group: str
     calibration_bins: int
     start: int
-    opening: str
+    entry: dict[str, Any]
 
     @property
     def scored(self) -> Recording:
@@ -49,16 +49,6 @@ def labels(recording: Recording) -> np.ndarray:
 
 def labelled(recording: Recording) -> np.ndarray:
     return np.isfinite(labels(recording)).any(axis=1)
-
-
-def fitted_bins(
-    training: Mapping[str, Any], recording: Recording, stages: Sequence[str | None] = (None,)
-) -> int:
-    """How many of the recording's first bins a checkpoint was fitted on, in any of these stages."""
-    entries = (entry for entry in training.get("recordings", []) if entry.get("stage") in stages)
-    return max(
-        (e["bins"] for e in entries if e["opening"] == opening_digest(recording[: e["bins"]])), default=0
-    )
 
 
 def calibrate_on(
@@ -111,7 +101,7 @@ def split_days(
             TRAINING_DAYS if trained else FINE_TUNED_DAYS if tuned else LATER_DAYS,
             calibration_bins,
             max(fitted, calibration_bins),
-            opening_digest(recording[:calibration_bins]),
+            fitted_entry(recording[:calibration_bins]),
         )
         if fitted + FEWEST_SCORED_BINS > len(recording) and fitted:
             skipped[recording.name] = "the checkpoint was fitted on it; train with --holdout to keep an end"

@@ -77,10 +77,7 @@ def fine_tune(
         train(job, Schedule(steps, BATCH_SIZES[model.kind], steps // 10, 0.0, validate_every=steps), seed=0)
     network.zero_grad()
 
-    used = [
-        {"name": d.recording.name, "bins": d.calibration_bins, "opening": d.opening, "stage": FINE_TUNING}
-        for d in days
-    ]
+    used = [day.entry | {"stage": FINE_TUNING} for day in days]
     record = {"method": method, "steps": steps, "learning_rate": LEARNING_RATE}
     training = model.training | {
         "recordings": [*model.training.get("recordings", []), *used],

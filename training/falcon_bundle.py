@@ -20,7 +20,8 @@ from models.emg.calibration_files import dump_calibration, load_calibration
 from models.emg.decoder import Calibration, Decoder
 from models.emg.loading import DecoderModel, load_decoder
 from training.emg_card import decoder_card
-from training.evaluation_days import calibrate_on, fitted_bins
+from training.emg_provenance import fitted_bins
+from training.evaluation_days import calibrate_on
 from training.evaluation_decoders import Remembering
 from training.evaluation_setup import check_empty, decoding_progress, load_with_model
 

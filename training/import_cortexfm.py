@@ -16,7 +16,8 @@ from models.emg.loading import DecoderModel
 from models.emg.scores import r2
 from training.command import override
 from training.emg_card import decoder_card
-from training.emg_data import EmgData, layout_of, opening_digest
+from training.emg_data import EmgData, layout_of
+from training.emg_provenance import fitted_entry
 from training.evaluation_days import OUTPUT_RANGE, labels
 from training.evaluation_masked import bits_per_spike, reconstruct_hidden
 
@@ -46,7 +47,7 @@ def import_cortexfm(
         [one[: max(MIN_BINS, round(RANGE_SECONDS / layout.bin_size_s))] for one in recordings], "none"
     )
     seen = read_recordings(trained_on, for_training=True) if trained_on else []
-    fitted = [{"name": one.name, "bins": len(one), "opening": opening_digest(one)} for one in seen]
+    fitted = [fitted_entry(one) for one in seen]
     training = {"recipe": "imported", "imported": origin, "recordings": fitted}
     model = DecoderModel(
         "cortexfm", layout, sizes, network, "none", starts.statistics, starts.emg_units, training

@@ -22,7 +22,8 @@ from models.emg.linear import LinearDecoder
 from models.emg.loading import TrainedDecoder, load_model
 from tests.support.evaluation import CPU, quick_model
 from training import evaluate
-from training.emg_data import layout_of, opening_digest
+from training.emg_data import layout_of
+from training.emg_provenance import fitted_bins, fitted_entry
 from training.evaluation_days import split_days
 from training.evaluation_decoders import WienerDecoder
 from training.evaluation_masked import bits_per_spike, reconstruct_hidden
@@ -180,9 +181,9 @@ def test_without_scaling_each_bin_is_decoded_once(models):
     assert sum(decoded) == 1400
 
 
-@given(st.integers(0, BINS), st.floats(1, 120), st.permutations(range(12)))
+@given(st.just(0) | st.integers(64, BINS), st.floats(1, 120), st.permutations(range(12)))
 def test_scoring_starts_after_all_that_was_fitted(trained, seconds, order):
-    entries = [{"bins": trained, "opening": opening_digest(SEEN[:trained])}] if trained else []
+    entries = [fitted_entry(SEEN[:trained])] if trained else []
     renamed = replace(SEEN, name="other", spikes=SEEN.spikes[:, order])
     first_unseen = max(trained, round(seconds / 0.05))
     if SEEN.mask[first_unseen:].sum() < 50:
@@ -192,6 +193,24 @@ def test_scoring_starts_after_all_that_was_fitted(trained, seconds, order):
         [day], _ = split_days([renamed], LAYOUT, {"recordings": entries}, seconds)
         assert day.start == first_unseen
         assert max(curve_lengths(day).values()) <= day.start
+
+
+@given(st.integers(0, 1436), st.integers(464, 1000))
+def test_fitted_bins_are_found_in_a_file_that_is_cut_at_both_ends(first, length):
+    training = {"recordings": [fitted_entry(SEEN[:1500])]}
+    assert fitted_bins(training, SEEN[first : first + length]) == 1500 - first
+    assert fitted_bins(training, SEEN[1500:]) == fitted_bins(training, LATER) == 0
+
+
+def test_a_training_part_is_found_inside_the_file_that_it_was_cut_from():
+    assert fitted_bins({"recordings": [fitted_entry(SEEN[700:1300])]}, SEEN) == 1300
+
+
+def test_a_flat_stretch_does_not_make_two_days_the_same():
+    one, other = (replace(day, spikes=day.spikes.copy()) for day in (SEEN, LATER))
+    one.spikes[500:], other.spikes[500:] = 1, 1
+    training = {"recordings": [fitted_entry(one)]}
+    assert (fitted_bins(training, one), fitted_bins(training, other)) == (len(one), 0)
 
 
 def test_the_start_of_another_file_is_not_scored(models):
