@@ -4,6 +4,7 @@ A JSON array is split into its rows first and parsed a few at a time, so that th
 live bins through.
 """
 
+import asyncio
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,14 @@ Body = TypeVar("Body")
 def too_large(limit: int) -> LimitError:
     remedy = f", or send /decode and /abide a .npy body as {NPY_TYPE}" if limit == limits.JSON_BYTES else ""
     return LimitError(f"The body is over the limit of {limit // limits.MIB} MiB: split it{remedy}.")
+
+
+async def read_body(request: Request) -> bytes:
+    """Starlette would join a large body's pieces on the event loop, while every stream waits."""
+    pieces = [piece async for piece in request.stream()]
+    if sum(map(len, pieces)) <= limits.MIB:
+        return b"".join(pieces)
+    return await asyncio.to_thread(b"".join, pieces)
 
 
 def read_json(body: bytes | msgspec.Raw, kind: type[Body]) -> Body:

@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 from starlette.requests import Request
 
 from app import limits
-from app.bodies import read_json, read_rows
+from app.bodies import read_body, read_json, read_rows
 from app.connectomes import connectomes_of
 from app.connectomes_uploads import is_upload, read_upload, uploaded
 from app.report.inputs import Inputs, ReaderOptions
@@ -96,10 +96,9 @@ async def read_subjects(request: Request, kind: type[Body], most: int = 0) -> tu
     if is_upload(request):
         body, inputs = await read_files(request, kind, most, strict=True)
         return body, _with_facts(inputs.cohort, body)
-    query = dict(request.query_params)
-    body, cohort = await serving.arrays.run(
-        _read, await request.body(), query, kind, serving.model.atlas, most
-    )
+    data, query = await read_body(request), dict(request.query_params)
+    request.state.sent_npy = is_npy(data)
+    body, cohort = await serving.arrays.run(_read, data, query, kind, serving.model.atlas, most)
     serving.admit(request, cohort)
     return body, cohort
 

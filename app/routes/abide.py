@@ -14,9 +14,7 @@ from app.connectomes import abide_router, connectomes_of
 from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Subjects, check_count, read_subjects
-from app.connectomes_uploads import is_upload
 from cortexserve.cohort import Cohort
-from cortexserve.wire import is_npy
 from models.connectome.base import NOTICE
 from models.connectome.duplicates import flag_duplicates
 from models.connectome.findings import SiteFinding, motion_effect, site_findings
@@ -95,7 +93,7 @@ async def embed(request: Request) -> Response:
     serving = connectomes_of(request)
     _, cohort = await read_subjects(request, Subjects)
     results = await assessed(request, cohort)
-    as_npy = wants_npy(request, not is_upload(request) and is_npy(await request.body()))
+    as_npy = wants_npy(request, getattr(request.state, "sent_npy", False))
     return await serving.arrays.run(_embed_answer, serving.model.name, cohort, results, as_npy, always=True)
 
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Raw, Struct
 
 from app import limits
-from app.bodies import json_response, read_json, read_rows
+from app.bodies import json_response, read_body, read_json, read_rows
 from app.openapi import documented
 from app.routes.decode import ROW
 from app.routes.queries import SessionQuery, read_query
@@ -64,7 +64,7 @@ class CalibrateAnswer(Struct):
 async def calibrate(request: Request) -> Response:
     """Fit the session to today's spikes, and to its EMG if given. It is stored before it is acknowledged."""
     service, query = service_of(request), read_query(request, CalibrateQuery)
-    make = partial(_fit, service.runner.shared, await request.body(), query.force)
+    make = partial(_fit, service.runner.shared, await read_body(request), query.force)
     fit, applied = await service.decoding.recalibrate(query.session_id, make)
     return json_response(CalibrateAnswer(applied, **vars(fit.report)))
 

@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct
 from msgspec.json import Decoder
 
 from app import limits
-from app.bodies import json_response, npy_response, read_json, read_rows, wants_npy, write_rows
+from app.bodies import json_response, npy_response, read_body, read_json, read_rows, wants_npy, write_rows
 from app.openapi import documented
 from app.routes.queries import BinNumber, StreamQuery, read_query
 from app.service import service_of
@@ -69,7 +69,7 @@ class DecodeAnswer(Struct):
 @router.post("/decode", openapi_extra=documented(DecodeAnswer, DecodeRequest, DecodeQuery, npy=True))
 async def decode(request: Request) -> Response:
     """Decode one bin or many. With a .npy body, `start` goes in the query, and the answer is .npy too."""
-    service, query, body = service_of(request), read_query(request, DecodeQuery), await request.body()
+    service, query, body = service_of(request), read_query(request, DecodeQuery), await read_body(request)
     spikes, start = _read(body) if len(body) <= SMALL_BYTES else await service.bulk.run(_read, body)
     if start is None:
         start = query.start

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from msgspec import Struct
 
 from app import limits
-from app.bodies import json_response, write_rows
+from app.bodies import json_response, read_body, write_rows
 from app.openapi import BINARY, documented
 from app.routes.decode import Table
 from app.routes.queries import SESSION_PATTERN
@@ -129,7 +129,7 @@ async def export_calibration(request: Request, session_id: Name) -> Response:
 )
 async def import_calibration(request: Request, session_id: Name) -> Response:
     """Replace the session's calibration with an exported one, made for the same weights. It keeps its age."""
-    service, body = service_of(request), await request.body()
+    service, body = service_of(request), await read_body(request)
     await service.decoding.recalibrate(
         session_id, lambda _: (Fit(*load_calibration(service.runner.decoder, body)), True)
     )
