@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -66,11 +66,13 @@ def load_calibration(decoder: Decoder, data: bytes) -> tuple[Calibration, Report
             raise ValueError
     except (SafetensorError, msgspec.MsgspecError, ValueError, KeyError, TypeError, RecursionError):
         raise InputError("This is not a calibration that cortexserve exported, or it is damaged.") from None
-    statistics = UnitStatistics(*(arrays[field.name] for field in fields(UnitStatistics)))
-    readout = Readout(*(arrays[field.name] for field in fields(Readout)))
+    # An idle session is smaller with the checkpoint's own layout, and without safetensors' buffers.
+    layout = own.layout if own else facts.layout
+    statistics = UnitStatistics(*(arrays[field.name].copy() for field in fields(UnitStatistics)))
+    readout = Readout(*(arrays[field.name].copy() for field in fields(Readout)))
     scaling, columns = decoder.scaling(statistics), arrays.get("columns")
-    calibration = Calibration(facts.layout, statistics, scaling, readout, facts.width, columns)
-    return calibration, facts.report, facts.made_at
+    calibration = Calibration(layout, statistics, scaling, readout, facts.width, columns)
+    return calibration, replace(facts.report, muscles=layout.muscles), facts.made_at
 
 
 def checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
