@@ -5,7 +5,6 @@ live bins through.
 """
 
 import asyncio
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ from starlette.responses import Response
 
 from app import limits
 from cortexserve.errors import CortexServeError, InputError, LimitError
-from cortexserve.wire import FIELDS_HEADER, NPY_TYPE, pack_npy
+from cortexserve.wire import NPY_TYPE
 
 BINARY_TYPES = (NPY_TYPE.encode(), b"application/octet-stream", b"multipart/form-data")
 VALUES_AT_ONCE = 4096
@@ -109,10 +108,6 @@ def wants_npy(request: Request, sent_npy: bool) -> bool:
     """The answer is in the format that Accept names, or else in that of the request."""
     accept = request.headers.get("accept", "")
     return NPY_TYPE in accept or (sent_npy and "application/json" not in accept)
-
-
-def npy_response(array: np.ndarray, fields: Any) -> Response:
-    return Response(pack_npy(array), 200, {FIELDS_HEADER: json.dumps(msgspec.to_builtins(fields))}, NPY_TYPE)
 
 
 def error_response(error: CortexServeError) -> Response:

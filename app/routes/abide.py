@@ -9,11 +9,11 @@ from fastapi import Request, Response
 from msgspec import Meta, Struct
 
 from app import limits
-from app.bodies import npy_response, wants_npy
+from app.bodies import wants_npy
 from app.connectomes import abide_router, connectomes_of
-from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Subjects, check_count, read_subjects
+from app.long_answers import long_response, npy_response
 from cortexserve.cohort import Cohort
 from models.connectome.base import NOTICE
 from models.connectome.duplicates import flag_duplicates

@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 
 from app import limits
 from app.connectomes import abide_router, connectomes_of
-from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import KINDS, Rows, Subjects, check_count, read_subjects, read_table
+from app.long_answers import long_response
 from app.routes.abide import Answer, assessed, count_flags
 from cortexserve.atlas import Atlas
 from cortexserve.cohort import Cohort

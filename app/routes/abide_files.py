@@ -9,10 +9,10 @@ from starlette.responses import HTMLResponse
 
 from app import limits
 from app.connectomes import abide_router, connectomes_of
-from app.connectomes_answers import long_response
 from app.connectomes_openapi import documented_input
 from app.connectomes_requests import Options, read_files
 from app.connectomes_uploads import as_fields
+from app.long_answers import long_response
 from app.report.analysis import analyse
 from app.report.inputs import Inputs
 from cortexserve.errors import InputError, LimitError

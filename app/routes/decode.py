@@ -10,7 +10,8 @@ from msgspec import Meta, Raw, Struct
 from msgspec.json import Decoder
 
 from app import limits
-from app.bodies import json_response, npy_response, read_body, read_json, read_rows, wants_npy, write_rows
+from app.bodies import json_response, read_body, read_json, read_rows, wants_npy, write_rows
+from app.long_answers import long_response, npy_response
 from app.openapi import documented
 from app.routes.queries import BinNumber, StreamQuery, read_query
 from app.service import service_of
@@ -92,14 +93,16 @@ def _read(body: bytes) -> tuple[np.ndarray, int | None]:
             plain = _PLAIN.decode(body)
             return np.array([memoryview(bytes(row)) for row in plain.spikes], np.uint8, ndmin=2), plain.start
     request = read_json(body, DecodeRequest)
-    if body.count(b"[") > limits.DECODE_BINS + 1:
+    # Counted by numpy, since `bytes.count` would hold the interpreter.
+    if np.count_nonzero(np.frombuffer(body, np.uint8) == ord("[")) > limits.DECODE_BINS + 1:
         raise LimitError(f"A request holds at most {limits.DECODE_BINS:,} bins: split it.")
     rows = read_json(request.spikes, list[Raw]) if NESTED.match(request.spikes) else [request.spikes]
     return as_counts(read_rows(rows, "spikes")), request.start
 
 
 def _write(session_id: str, answer: Answer, as_npy: bool) -> Response:
-    emg = Raw(b"null") if as_npy else write_rows(answer.emg)
+    apart = as_npy or answer.emg.size > SMALL_VALUES
+    emg = Raw(b"null") if apart else write_rows(answer.emg)
     fields = DecodeAnswer(
         session_id, answer.start, emg, answer.muscles, answer.calibrated, answer.drift, answer.missed
     )
@@ -107,4 +110,6 @@ def _write(session_id: str, answer: Answer, as_npy: bool) -> Response:
         return npy_response(
             answer.emg, {name: getattr(fields, name) for name in fields.__struct_fields__ if name != "emg"}
         )
+    if apart:
+        return long_response(fields, "emg", (row.tolist() for row in answer.emg))
     return json_response(fields)

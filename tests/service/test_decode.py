@@ -77,6 +77,20 @@ def test_npy_in_and_out_equals_json(client):
     assert as_json.json()["start"] == len(SPIKES)
 
 
+def test_bodies_and_answers_in_many_pieces_equal_short_ones(client):
+    spikes = np.resize(SPIKES, (90_000, SPIKES.shape[1]))
+    file = io.BytesIO()
+    np.save(file, spikes)
+    as_npy, as_json = client.post("/decode?session_id=npy", content=file.getvalue()), post(client, spikes)
+    assert len(file.getvalue()) > 2**20 and len(as_npy.content) > 2**19
+    for response in (as_npy, as_json):
+        assert int(response.headers["content-length"]) == len(response.content)
+    whole = np.load(io.BytesIO(as_npy.content))
+    np.testing.assert_array_equal(whole, as_json.json()["emg"])
+    np.testing.assert_allclose(whole[:100], emg(client, spikes[:100], "short"), atol=1e-5)
+    assert whole.shape == (90_000, 3) and as_json.json()["muscles"] == list(day().muscles)
+
+
 def test_a_repeat_gets_the_same_answer_and_is_applied_once(client):
     first = post(client, SPIKES[:256], start=0).json()
     assert post(client, SPIKES[:256], start=0).json() == first
