@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, WebSocket
 from pydantic import BaseModel
 from torch import Tensor, nn
 
@@ -56,6 +56,13 @@ def serve_fastapi(port: int, in_onnx: bool) -> None:
     @app.post("/empty")
     async def empty() -> dict[str, bool]:
         return {"ok": True}
+
+    @app.websocket("/decode/stream")
+    async def echo(socket: WebSocket) -> None:
+        await socket.accept()
+        await socket.send_text("{}")
+        async for frame in socket.iter_bytes():
+            await socket.send_bytes(frame)
 
     @app.post("/decode")
     async def decode(session_id: str, body: Bins) -> dict[str, list[list[float]]]:

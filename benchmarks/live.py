@@ -1,9 +1,10 @@
 """Live bins: one at a time, many sessions at once, and beside bulk work."""
 
 import json
-import threading
+import multiprocessing
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.synchronize import Event
 
 import httpx
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from benchmarks.inputs import Inputs, calibration_json
 from benchmarks.load import PERIOD_S, Rig, SocketRig, on_the_clock
 from benchmarks.processes import Server, baseline, ours, resident_mb
+from benchmarks.stock import random_model
 from benchmarks.table import heading, row, timings
 from cortexserve.wire import NPY_TYPE, pack_npy
 
@@ -34,6 +36,8 @@ def _contenders(
                     server,
                     partial(Rig, server.port, spikes, "/empty"),
                 )
+            if empty and name == "fastapi":
+                measure("FastAPI, empty WebSocket", server, partial(SocketRig, server.port, spikes))
             measure(title, server, partial(Rig, server.port, spikes, name_in_body=name == "litserve"))
     with ours("--decoder", inputs.checkpoint("stream")) as server:
         measure("cortexserve, HTTP", server, partial(Rig, server.port, spikes))
@@ -90,50 +94,58 @@ def interference(inputs: Inputs) -> None:
         "--decoder", inputs.checkpoint("stream"), "--connectome", inputs.checkpoint("tangent")
     ) as server:
         for title, requests in loads.items():
-            done = threading.Event()
-            threads = [
-                threading.Thread(target=_repeat, args=(server, done, *request)) for request in requests
+            # In processes of their own, so that the rig never waits for its interpreter.
+            done = multiprocessing.Event()
+            callers = [
+                multiprocessing.Process(target=_repeat, args=(server.url, done, *request))
+                for request in requests
             ]
-            for thread in threads:
-                thread.start()
+            for caller in callers:
+                caller.start()
             latencies = on_the_clock(
-                [SocketRig(server.port, inputs.recording.spikes)], lambda seconds: seconds < 15
+                [SocketRig(server.port, inputs.recording.spikes)], lambda seconds: seconds < 30
             )
             done.set()
-            for thread in threads:
-                thread.join()
+            for caller in callers:
+                caller.join()
+                if caller.exitcode:
+                    raise SystemExit("A bulk call failed.")
             row(title, latencies, 0, resident_mb(server.process))
 
 
-def _repeat(server: Server, done: threading.Event, path: str, body: bytes, headers: dict[str, str]) -> None:
-    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
+def _repeat(url: str, done: Event, path: str, body: bytes, headers: dict[str, str]) -> None:
+    with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
         while not done.is_set():
-            # In pieces, since one large send would hold this process's clock up.
-            pieces = (body[first : first + 65536] for first in range(0, len(body), 65536))
-            client.post(
-                path, content=pieces, headers=headers | {"content-length": str(len(body))}
-            ).raise_for_status()
+            client.post(path, content=body, headers=headers).raise_for_status()
 
 
 def memory(inputs: Inputs) -> None:
     print("\nMemory")
     spikes = inputs.recording.spikes
-    with (
-        ours("--decoder", inputs.checkpoint("stream")) as server,
-        httpx.Client(base_url=server.url) as client,
-    ):
-        body, sizes = calibration_json(inputs.recording[:400]), []
-        for first in (0, 100):
-            for number in range(first, first + (500 if first else 100)):
-                client.post(f"/calibrate?session_id=s{number}&force=true", content=body).raise_for_status()
-                client.post(
-                    f"/decode?session_id=s{number}", content=pack_npy(spikes[:128])
-                ).raise_for_status()
-            sizes.append(resident_mb(server.process))
-        print(f"  a calibrated, idle session of stream: {(sizes[1] - sizes[0]) * 1024 / 500:.0f} kB")
+    # A session's size does not depend on cortexfm's depth, and one layer is quick enough on a CPU.
+    shallow = inputs.folder / "cortexfm-shallow"
+    random_model("cortexfm", layers=1).save(shallow, {}, "Random weights, for timing.")
+    for name, checkpoint in {"stream": inputs.checkpoint("stream"), "cortexfm": shallow}.items():
+        with ours("--decoder", checkpoint) as server:
+            print(f"  a calibrated, idle session of {name}: {_session_kb(server, inputs):.0f} kB")
+    with ours("--decoder", inputs.checkpoint("stream")) as server:
         rig, sizes = SocketRig(server.port, spikes), []
         for bins in (10_000, 990_000):
             for _ in range(bins):
                 rig.round_trip()
             sizes.append(resident_mb(server.process))
         print(f"  after 10,000 single bins: {sizes[0]:.1f} MB; after 1,000,000: {sizes[1]:.1f} MB")
+
+
+def _session_kb(server: Server, inputs: Inputs) -> float:
+    """The growth over 500 sessions, after a first 100. Each has a calibration and has decoded a bin."""
+    with httpx.Client(base_url=server.url, timeout=120) as client:
+        body, sizes = calibration_json(inputs.recording[:400]), []
+        client.post("/calibrate?session_id=first&force=true", content=body).raise_for_status()
+        exported, one_bin = client.get("/sessions/first/calibration").content, inputs.recording.spikes[:1]
+        for numbers in (range(100), range(100, 600)):
+            for number in numbers:
+                client.put(f"/sessions/s{number}/calibration", content=exported).raise_for_status()
+                client.post(f"/decode?session_id=s{number}", content=pack_npy(one_bin)).raise_for_status()
+            sizes.append(resident_mb(server.process))
+    return (sizes[1] - sizes[0]) * 1024 / 500

@@ -16,11 +16,11 @@ from models.emg.stream import Stream
 M1 = Layout(64, tuple(M1_MUSCLES), 0.02)
 
 
-def random_model(kind: str) -> DecoderModel:
+def random_model(kind: str, **changes: int) -> DecoderModel:
     """Timing does not depend on what the weights have learned."""
     torch.manual_seed(0)
     network_class, sizes_class, _ = KINDS[kind]
-    sizes, ones = sizes_class(), np.ones(len(M1.muscles), np.float32)
+    sizes, ones = sizes_class(**changes), np.ones(len(M1.muscles), np.float32)
     statistics = measure_units(simulate_recording(seconds=20).spikes, M1.bin_size_s)
     units = EmgUnits(ones, 0 * ones, -10 * ones, 10 * ones)
     return DecoderModel(kind, M1, sizes, network_class(M1, sizes).eval(), "standard", statistics, units, {})
