@@ -17,14 +17,12 @@ from training.emg_data import EmgData
 class Augmentation:
     """What a later day may do to the input. Each window draws its own.
 
-    unit_dropout: the largest share of units lost. unit_turnover: the largest share that record another
-    neuron. gain_noise, offset_noise: deviations of each unit's log gain and of its offset.
-    bin_dropout: the share of single values lost.
+    unit_dropout: the largest share of units lost. gain_noise, offset_noise: deviations of each unit's log
+    gain and of its offset. bin_dropout: the share of single values lost.
     time_warp: the largest change of speed. clean_share: the windows whose values are left as they are.
     """
 
     unit_dropout: float = 0.1
-    unit_turnover: float = 0.0
     gain_noise: float = 0.15
     offset_noise: float = 0.05
     bin_dropout: float = 0.1
@@ -32,8 +30,8 @@ class Augmentation:
     clean_share: float = 0.3
 
     def __post_init__(self) -> None:
-        if max(self.unit_dropout, self.unit_turnover, self.bin_dropout, self.time_warp) >= 1:
-            raise InputError("unit_dropout, unit_turnover, bin_dropout and time_warp must be under 1.")
+        if max(self.unit_dropout, self.bin_dropout, self.time_warp) >= 1:
+            raise InputError("unit_dropout, bin_dropout and time_warp must be under 1.")
 
     def __call__(self, inputs: Tensor) -> Tensor:
         per_unit = inputs[:, :1]
@@ -41,17 +39,8 @@ class Augmentation:
         gain = (torch.rand_like(per_unit) >= lost) / (1 - lost)
         gain = gain * (torch.randn_like(per_unit) * self.gain_noise).exp()
         offset = torch.randn_like(per_unit) * self.offset_noise
-        changed = self._turn_over(inputs) if self.unit_turnover else inputs
-        changed = functional.dropout(changed * gain + offset, self.bin_dropout)
+        changed = functional.dropout(inputs * gain + offset, self.bin_dropout)
         return inputs.where(torch.rand_like(lost) < self.clean_share, changed)
-
-    def _turn_over(self, inputs: Tensor) -> Tensor:
-        """Half of the new neurons follow the task, as another unit does. The rest fire as in another window,
-        so they look real and tell nothing."""
-        units = inputs.shape[2]
-        others = inputs.index_select(2, torch.randint(units, (units,), device=inputs.device))
-        share, draw = torch.rand_like(inputs[:, :1, :1]) * self.unit_turnover, torch.rand_like(inputs[:, :1])
-        return others.where(draw < share / 2, inputs.roll(1, 0).where(draw < share, inputs))
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,7 @@ def plan_stream(data: EmgData, settings: Mapping[str, Any], seed: int, device: t
     window = min(256, max(12, round(STREAM_WINDOW_S / data.layout.bin_size_s)))
     batch_size = min(64, 8 * round(STREAM_BINS_PER_BATCH / window / 8))
     schedule = _schedule(settings, 8000, batch_size, warmup_steps=100, weight_decay=0.2, average=0.1)
-    augment = Augmentation(unit_turnover=0.3)
-    parts = override(settings, StreamSizes(), schedule, Rate(3e-3), augment, StreamTraining(window))
+    parts = override(settings, StreamSizes(), schedule, Rate(3e-3), Augmentation(), StreamTraining(window))
     sizes, schedule, rate, augment, own = parts
     if own.window < 2:
         raise InputError("window must be at least 2.")
@@ -121,7 +120,7 @@ def plan_decode(data: EmgData, settings: Mapping[str, Any], seed: int, device: t
 
     teacher_steps = max(1, min(decoding.teacher_steps, schedule.steps // 2))
     lesson = {"steps": teacher_steps, "window": max(2, sizes.window), "batch_size": TEACHER_BATCH}
-    teacher = plan_stream(data, lesson | {"unit_turnover": augment.unit_turnover}, seed, device)
+    teacher = plan_stream(data, lesson, seed, device)
     assert isinstance(teacher.network, Stream)
     train(teacher.job, replace(teacher.schedule, validate_every=teacher_steps), seed=seed)
 

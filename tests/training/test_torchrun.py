@@ -14,9 +14,7 @@ from training.emg_recipes import plan_stream
 from training.loop import processes, rank
 from training.step import Stepper
 
-NO_RANDOMNESS = dict.fromkeys(
-    ["dropout", "unit_dropout", "unit_turnover", "gain_noise", "offset_noise", "bin_dropout"], 0.0
-)
+NO_RANDOMNESS = dict.fromkeys(["dropout", "unit_dropout", "gain_noise", "offset_noise", "bin_dropout"], 0.0)
 
 
 def gradient():
