@@ -82,11 +82,13 @@ def interference(inputs: Inputs) -> None:
     binary = {"content-type": NPY_TYPE}
     calibrate = "/calibrate?session_id=bulk&force=true", calibration_json(inputs.recording[:3000]), {}
     embed = "/abide/embed", pack_npy(inputs.cohort.vectors), binary
+    upload = "/abide/embed", pack_npy(np.tile(inputs.cohort.vectors, (10, 1))), binary
     replay = "/decode?session_id=replay", pack_npy(inputs.recording.spikes), binary
     in_json = "/abide/embed", json.dumps({"vectors": inputs.cohort.vectors[:200].tolist()}).encode(), {}
     loads = {
         "nothing else": [],
         "60 s calibrations and 1,000-subject .npy calls to tangent": [calibrate, embed],
+        "10,000-subject .npy calls to tangent": [upload],
         "20-minute replays": [replay],
         "200-subject JSON calls to tangent": [in_json],
     }

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 import httpx
+import numpy as np
 import psutil
 
 from benchmarks.inputs import Inputs, calibration_json
@@ -64,6 +65,8 @@ def decoding_routes(inputs: Inputs) -> None:
                 measure("Client: calibrate, 60 s", calibrate, len(first))
                 measure("Client: decode, 20 minutes as .npy", partial(session.decode, day.spikes), len(day))
                 measure("Client: step", partial(session.step, day.spikes[0]))
+                times = [np.full(count, 0.01) for count in day.spikes[0]]
+                measure("Client: step_times", partial(session.step_times, times, 0.0))
 
 
 def connectome_routes(inputs: Inputs) -> None:
