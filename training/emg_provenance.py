@@ -19,9 +19,7 @@ _POWERS = np.cumprod(np.full(LANDMARK_BINS, 0x9E3779B97F4A7C15, np.uint64))
 def fitted_entry(recording: Recording) -> dict[str, Any]:
     """A checkpoint's record of bins that it was fitted on. The landmarks count back from the last bin, so
     that an overlap with the very end is found."""
-    windows = _windows(recording)[::-LANDMARK_EVERY]
-    telling = np.count_nonzero(np.diff(windows), axis=1) >= FEWEST_CHANGES
-    landmarks = (windows @ _POWERS * telling).astype(">u8")
+    landmarks = (_windows(recording)[::-LANDMARK_EVERY] @ _POWERS[: len(recording)]).astype(">u8")
     return {"name": recording.name, "bins": len(recording), "landmarks": landmarks.tobytes().hex()}
 
 
@@ -29,17 +27,22 @@ def fitted_bins(
     training: Mapping[str, Any], recording: Recording, stages: Sequence[str | None] = (None,)
 ) -> int:
     """The number of the recording's first bin after all that a checkpoint was fitted on in these stages."""
-    hashes, ends = _windows(recording) @ _POWERS, [0]
+    windows, ends = _windows(recording), [0]
+    hashes = windows @ _POWERS[: len(recording)]
     for entry in training.get("recordings", []):
-        if entry.get("stage") in stages:
-            landmarks = np.frombuffer(bytes.fromhex(entry["landmarks"]), ">u8").astype(np.uint64)
-            for first in np.flatnonzero(np.isin(hashes, landmarks[landmarks > 0])):
+        if entry.get("stage") not in stages:
+            continue
+        # A stretch too short or flat to be searched for is still known where the file begins with it.
+        if fitted_entry(recording[: entry["bins"]])["landmarks"] == entry["landmarks"]:
+            ends.append(entry["bins"])
+        landmarks = np.frombuffer(bytes.fromhex(entry["landmarks"]), ">u8").astype(np.uint64)
+        for first in np.flatnonzero(np.isin(hashes, landmarks)):
+            if np.count_nonzero(np.diff(windows[first])) >= FEWEST_CHANGES:
                 from_end = np.flatnonzero(landmarks == hashes[first])[0] * LANDMARK_EVERY
-                ends.append(int(first + LANDMARK_BINS + from_end))
+                ends.append(int(first + windows.shape[1] + from_end))
     return max(ends)
 
 
 def _windows(recording: Recording) -> np.ndarray:
-    if len(recording) < LANDMARK_BINS:
-        return np.empty((0, LANDMARK_BINS), np.uint64)
-    return sliding_window_view(recording.spikes.sum(axis=1, dtype=np.uint64), LANDMARK_BINS)
+    totals = recording.spikes.sum(axis=1, dtype=np.uint64)
+    return sliding_window_view(totals, min(LANDMARK_BINS, len(totals)))

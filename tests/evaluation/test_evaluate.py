@@ -181,7 +181,7 @@ def test_without_scaling_each_bin_is_decoded_once(models):
     assert sum(decoded) == 1400
 
 
-@given(st.just(0) | st.integers(64, BINS), st.floats(1, 120), st.permutations(range(12)))
+@given(st.integers(0, BINS), st.floats(1, 120), st.permutations(range(12)))
 def test_scoring_starts_after_all_that_was_fitted(trained, seconds, order):
     entries = [fitted_entry(SEEN[:trained])] if trained else []
     renamed = replace(SEEN, name="other", spikes=SEEN.spikes[:, order])
