@@ -8,23 +8,19 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from app import connectomes_openapi
-from app.connectomes import Connectomes
-from app.gate import Gate
+from app.abide import openapi as connectomes_openapi
+from app.abide.routes import analyses as abide_analyses
+from app.abide.routes import files as abide_files
+from app.abide.routes import scoring as abide
+from app.abide.routes import sites as abide_sites
+from app.abide.serving import Connectomes
+from app.console import routes as console
+from app.decoding.routes import calibrate, decode, sessions
+from app.decoding.routes import websocket as stream
+from app.http import operations
+from app.http.gate import Gate
+from app.http.openapi import add_examples
 from app.logs import configure_logs
-from app.openapi import add_examples
-from app.routes import (
-    abide,
-    abide_analyses,
-    abide_files,
-    abide_sites,
-    calibrate,
-    console,
-    decode,
-    operations,
-    sessions,
-    stream,
-)
 from app.service import Service
 from app.settings import Settings, read_settings
 from cortexserve import __version__

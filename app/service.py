@@ -11,14 +11,14 @@ from starlette.requests import HTTPConnection
 from threadpoolctl import threadpool_limits
 
 from app import metrics
-from app.decoding import Decoding
-from app.runner import Runner
-from app.scheduler import Lane, LoopWatch
+from app.decoding.runner import Runner
+from app.decoding.scheduler import Lane, LoopWatch
+from app.decoding.sessions import Decoding
 from app.settings import Settings
-from app.store import Store
+from app.store.database import Store
 from models.connectome.loading import load_connectome_model
 from models.devices import choose_device
-from models.emg.loading import load_decoder
+from models.emg.decoders.loading import load_decoder
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from benchmarks.stock import StockStep, random_model
-from models.emg.stream import StreamSizes
+from models.emg.decoders.stream import StreamSizes
 
 FRESH = np.zeros((StreamSizes.layers, StreamSizes.hidden), np.float32)
 

@@ -25,9 +25,9 @@ from models.connectome.splits import fold_numbers
 from models.connectome.tangent_fit import fit_tangent
 from models.devices import choose_device
 from tests.support import connectome as inject
-from training import abide
-from training.connectome_card import results_table
-from training.cross_validation import cross_validate
+from training.abide import command as abide
+from training.abide.card import results_table
+from training.abide.cross_validation import cross_validate
 
 RATERS = ("qc_rater_1", "qc_func_rater_2", "qc_func_rater_3")
 PARCEL_FAULTS = {

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from benchmarks.stock import StockWindow, random_model, with_stock_encoder
 from benchmarks.table import heading, row, timings
 from cortexserve.simulate.recordings import simulate_recording
-from models.connectome.cortex import Cortex, CortexConfig
-from models.connectome.cortex_fast import FastCortex
+from models.connectome.cortex.fast import FastCortex
+from models.connectome.cortex.network import Cortex, CortexConfig
 from models.devices import Graphed
-from models.emg.cortexfm import CortexFM
-from models.emg.cortexfm_fast import Shortcut, half_precision
-from training.emg_data import EmgData
-from training.emg_objectives import CardObjective, Pretraining
-from training.emg_recipes import COMPILE_FROM_STEPS, plan_card, plan_decode
-from training.step import Stepper
+from models.emg.decoders.cortexfm.fast import Shortcut, half_precision
+from models.emg.decoders.cortexfm.network import CortexFM
+from training.core.step import Stepper
+from training.emg.data import EmgData
+from training.emg.objectives import CardObjective, Pretraining
+from training.emg.recipes import COMPILE_FROM_STEPS, plan_card, plan_decode
 
 CUDA = torch.device("cuda")
 

@@ -14,7 +14,7 @@ from benchmarks.load import PERIOD_S, Rig, SocketRig, on_the_clock
 from benchmarks.processes import Server, baseline, ours, resident_mb
 from benchmarks.stock import random_model
 from benchmarks.table import heading, row, timings
-from cortexserve.wire import NPY_TYPE, pack_npy
+from cortexserve.wire.frames import NPY_TYPE, pack_npy
 
 SESSIONS = (5, 10, 15, 20, 30, 40, 50, 60, 80, 100, 125, 150, 175, 200, 250, 300, 350, 400)
 BASELINES = {

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cortexserve.wire import pack_frame
+from cortexserve.wire.frames import pack_frame
 
 PERIOD_S = 0.02
 

@@ -10,8 +10,8 @@ from benchmarks.baselines import FRESH, in_onnx_runtime, stock_step
 from benchmarks.inputs import Inputs
 from benchmarks.stock import M1, StockWindow, random_model
 from benchmarks.table import heading, row, timings
+from models.emg.decoders.loading import TrainedDecoder
 from models.emg.decoding import decode, decode_batch
-from models.emg.loading import TrainedDecoder
 
 CPU = torch.device("cpu")
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from cortexserve.simulate.recordings import M1_MUSCLES, simulate_recording
-from models.emg.cortexfm import CortexFM
 from models.emg.decoder import Layout
-from models.emg.loading import KINDS, DecoderModel, EmgUnits
+from models.emg.decoders.cortexfm.network import CortexFM
+from models.emg.decoders.loading import KINDS, DecoderModel, EmgUnits
+from models.emg.decoders.stream import Stream
 from models.emg.scaling import measure_units
-from models.emg.stream import Stream
 
 M1 = Layout(64, tuple(M1_MUSCLES), 0.02)
 

@@ -12,7 +12,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from cortexserve.client import Session
-from cortexserve.client.stream import REPEAT_BINS
+from cortexserve.client.recovery import REPEAT_BINS
 from cortexserve.counts import MAX_COUNT, as_counts
 from cortexserve.errors import InputError, OverloadedError, UnavailableError
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cortexserve.errors import InputError
-from training.command import read_config, run, training_parser
+from training.core.options import read_config, run, training_parser
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -25,11 +25,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     from cortexserve.recording import read_recordings
     from models.checkpoints import push_checkpoint
     from models.devices import choose_device
-    from models.emg.loading import DecoderModel
-    from training.emg_card import decoder_card
-    from training.emg_data import EmgData, training_parts
-    from training.emg_recipes import SMALL, plan_card, plan_decode, plan_stream
-    from training.loop import check_folder, processes, rank, train
+    from models.emg.decoders.loading import DecoderModel
+    from training.core.loop import check_folder, processes, rank, train
+    from training.emg.card import decoder_card
+    from training.emg.data import EmgData, training_parts
+    from training.emg.recipes import SMALL, plan_card, plan_decode, plan_stream
 
     check_folder(options.out, options.resume)
     settings = read_config(options.config, SMALL[options.model])

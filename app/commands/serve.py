@@ -29,7 +29,7 @@ def serve(
     max_lag_s: Annotated[float | None, Option(help="The backlog at which bins are refused (0.5).")] = None,
 ) -> None:
     """Serve both models. Each option but --host and --port is also a CORTEXSERVE_* variable."""
-    from app.access import is_loopback
+    from app.http.access import is_loopback
     from app.settings import read_settings
 
     settings = read_settings(
@@ -49,6 +49,6 @@ def serve(
             "does the authentication, pass --proxy-authenticates."
         )
 
-    from app.server import run_server
+    from app.http.launcher import run_server
 
     run_server(settings, host, port)

@@ -10,7 +10,7 @@ from cortexserve import errors
 from cortexserve.client.live import LiveSocket
 from cortexserve.client.transport import Transport, parse
 from cortexserve.errors import CortexServeError, NotFoundError
-from cortexserve.wire import FIELDS_HEADER, NPY_TYPE, pack_frame, pack_npy, unpack_frame, unpack_npy
+from cortexserve.wire.frames import FIELDS_HEADER, NPY_TYPE, pack_frame, pack_npy, unpack_frame, unpack_npy
 
 # An error on the socket has a code but no HTTP status.
 _BY_CODE: dict[str, type[CortexServeError]] = {

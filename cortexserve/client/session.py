@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from cortexserve.binning import bin_spikes
 from cortexserve.client.answers import CalibrationReport, Drift, Status
-from cortexserve.client.stream import REPEAT_BINS, Stream
+from cortexserve.client.recovery import REPEAT_BINS, Stream
 from cortexserve.client.transport import Transport, check_seconds
 from cortexserve.counts import as_counts
 from cortexserve.envelope import bin_with_emg

@@ -10,7 +10,7 @@ from cortexserve.atlas import atlas_for, schaefer100
 from cortexserve.errors import CheckpointError, InputError
 from models.checkpoints import load_checkpoint, save_checkpoint
 from models.connectome.base import Arrays, ConnectomeModel
-from models.connectome.cortex_model import CortexModel
+from models.connectome.cortex.model import CortexModel
 from models.connectome.networks import Networks
 from models.connectome.tangent import Tangent
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app import limits
 from cortexserve.atlas import schaefer100
-from cortexserve.wire import pack_npy
+from cortexserve.wire import limits
+from cortexserve.wire.frames import pack_npy
 from tests.support.abide import answer, as_csv, as_npz, column, r_matrix, refusal, upload
 
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app import limits
 from cortexserve.atlas import schaefer100, to_matrices, to_vectors
 from cortexserve.simulate.cohorts import planted_edges, simulate_cohort
-from cortexserve.wire import FIELDS_HEADER, NPY_TYPE
+from cortexserve.wire import limits
+from cortexserve.wire.frames import FIELDS_HEADER, NPY_TYPE
 from models.connectome.explain import explain
 from models.connectome.qc import assess
 from tests.support.abide import answer, column, post, post_npy, r_matrix, refusal

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from app import limits
+from cortexserve.wire import limits
 from models.connectome.qc import assess
 from models.connectome.sites import estimate_site
 from tests.support.abide import answer, column, post, post_npy, refusal

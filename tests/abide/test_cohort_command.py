@@ -16,14 +16,14 @@ from matplotlib.image import imread
 from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
-from app import limits
 from app.commands.cohort import cohort as command
 from app.report import tables
 from cortexserve.atlas import schaefer100
 from cortexserve.cohort import write_cohort
 from cortexserve.errors import InputError
 from cortexserve.simulate.cohorts import planted_edges, simulate_cohort
-from cortexserve.wire import pack_npy
+from cortexserve.wire import limits
+from cortexserve.wire.frames import pack_npy
 from models.connectome.out_of_fold import out_of_fold
 from models.connectome.qc import assess
 from tests.support.abide import answer, as_csv, as_npz, post, r_matrix, refusal, upload

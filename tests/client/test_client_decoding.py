@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from app import limits
 from cortexserve import (
     AuthenticationError,
     Client,
@@ -21,11 +20,13 @@ from cortexserve import (
     NotFoundError,
     UnavailableError,
 )
-from cortexserve.client import cohorts, connectomes, stream, transport
+from cortexserve.client import cohorts, connectomes, transport
+from cortexserve.client import recovery as stream
 from cortexserve.client import session as sessions
-from models.emg.calibration import Window, calibrate
+from cortexserve.wire import limits
+from models.emg.calibration.fitting import Window, calibrate
+from models.emg.calibration.matching import MAX_MUSCLES, MAX_UNITS
 from models.emg.decoding import decode
-from models.emg.matching import MAX_MUSCLES, MAX_UNITS
 from models.emg.scores import r2
 from tests.support.client import FIRST, KEY, calibrated, shared_service
 from tests.support.decoders import BIN_SIZE_S, UNITS, day, tiny_decoder

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from cortexserve import Client, ConflictError, UnavailableError
-from cortexserve.client import stream
-from models.emg.calibration_files import dump_calibration, load_calibration
+from cortexserve.client import recovery as stream
+from models.emg.calibration.files import dump_calibration, load_calibration
 from tests.support.client import FIRST, Relay, calibrated, in_thread
 from tests.support.decoders import day, tiny_checkpoint, tiny_decoder
 from tests.support.service import free_port

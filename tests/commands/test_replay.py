@@ -11,7 +11,7 @@ from app.commands import replay_run
 from cortexserve import Client
 from cortexserve.client import Session
 from cortexserve.recording import write_recording
-from models.emg.calibration import Window, calibrate
+from models.emg.calibration.fitting import Window, calibrate
 from models.emg.decoding import decode
 from tests.support.client import KEY, calibrated, in_thread, shared_service
 from tests.support.decoders import BIN_SIZE_S, day, tiny_checkpoint, tiny_decoder

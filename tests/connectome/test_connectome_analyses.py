@@ -14,8 +14,8 @@ from cortexserve.errors import ConflictError, InputError
 from cortexserve.simulate.cohorts import planted_edges, simulate_cohort
 from models.connectome.accuracy import auc
 from models.connectome.clusters import associations, covariates, find_clusters
-from models.connectome.cortex import Cortex, CortexConfig
-from models.connectome.cortex_model import CortexModel
+from models.connectome.cortex.model import CortexModel
+from models.connectome.cortex.network import Cortex, CortexConfig
 from models.connectome.explain import explain
 from models.connectome.networks import Networks
 from models.connectome.out_of_fold import out_of_fold

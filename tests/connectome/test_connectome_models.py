@@ -14,9 +14,9 @@ from cortexserve.atlas import atlas_for, schaefer100, to_matrices, to_vectors
 from cortexserve.errors import CheckpointError, InputError
 from models.checkpoints import save_checkpoint
 from models.connectome.components import principal_components
-from models.connectome.cortex import Cortex, CortexConfig
-from models.connectome.cortex_fast import FastCortex
-from models.connectome.cortex_model import CortexModel
+from models.connectome.cortex.fast import FastCortex
+from models.connectome.cortex.model import CortexModel
+from models.connectome.cortex.network import Cortex, CortexConfig
 from models.connectome.loading import load_connectome_model, save_connectome_model
 from models.connectome.networks import Networks, fill_edges
 from models.connectome.qc import assess

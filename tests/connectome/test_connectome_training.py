@@ -9,15 +9,15 @@ from sklearn.metrics import roc_auc_score
 from cortexserve.cohort import write_cohort
 from cortexserve.errors import InputError, TrainingError
 from cortexserve.simulate.cohorts import simulate_cohort
-from models.connectome.cortex import CortexConfig
+from models.connectome.cortex.network import CortexConfig
 from models.connectome.loading import load_connectome_model
 from models.connectome.qc import assess
 from models.connectome.splits import hold_out
 from models.connectome.tangent_fit import fit_tangent
 from tests.support.connectome import logits
-from training import abide
-from training.connectome_cortex import Objective, fit_cortex
-from training.connectome_recipes import RECIPES
+from training.abide import command as abide
+from training.abide.cortex import Objective, fit_cortex
+from training.abide.recipes import RECIPES
 
 CPU = torch.device("cpu")
 SIZES = {

@@ -19,7 +19,7 @@ from tests.support.connectome_files import (
     write_table,
     z_of,
 )
-from training import prepare_cohort
+from training.prepare import cohort as prepare_cohort
 
 MOTION = ["trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z"]
 

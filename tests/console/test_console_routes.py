@@ -4,10 +4,10 @@ import re
 import numpy as np
 import pytest
 
-from app import limits
-from app.routes.console import FILES, FOLDER
+from app.console.routes import FILES, FOLDER
 from cortexserve.connectomes import discovery
 from cortexserve.simulate.recordings import simulate_recording
+from cortexserve.wire import limits
 from tests.support.decoders import BIN_SIZE_S, UNITS, day, tiny_checkpoint
 from tests.support.service import in_process
 

@@ -7,8 +7,8 @@ from sklearn.metrics import r2_score
 
 from cortexserve.errors import InputError, LimitError
 from cortexserve.recording import read_recording
-from models.emg import ridge
-from models.emg.calibration import Window, calibrate
+from models.emg.calibration import ridge
+from models.emg.calibration.fitting import Window, calibrate
 from models.emg.decoder import Layout
 from models.emg.decoding import decode
 from models.emg.scaling import measure_units

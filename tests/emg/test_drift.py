@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from cortexserve.recording import read_recording
 from cortexserve.simulate.recordings import simulate_recording
-from models.emg.calibration import Window, calibrate
+from models.emg.calibration.fitting import Window, calibrate
+from models.emg.decoders.linear import LinearDecoder
 from models.emg.drift import DriftMonitor
-from models.emg.linear import LinearDecoder
 
 SIMULATED = simulate_recording(seconds=400, units=48, muscles=2, bin_size_s=0.05)
 TRAINING_DAYS = ["0821", "0822", "0823", "0824"]

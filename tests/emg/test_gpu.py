@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from models.emg.calibration import Window, calibrate
-from models.emg.cortexfm import CortexFMSizes
-from models.emg.cortexfm_fast import CortexFMStepper
+from models.emg.calibration.fitting import Window, calibrate
 from models.emg.decoder import Layout
+from models.emg.decoders.cortexfm.fast import CortexFMStepper
+from models.emg.decoders.cortexfm.network import CortexFMSizes
+from models.emg.decoders.loading import load_decoder
 from models.emg.decoding import decode
-from models.emg.loading import load_decoder
 from models.emg.scores import r2
 from tests.support.decoders import CPU, TINY, day, pretrain_arguments, tiny_model
 from training import pretrain

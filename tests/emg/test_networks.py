@@ -4,11 +4,11 @@ import torch
 from scipy.signal import lfilter
 from torch import nn
 
-from models.emg.cortexfm import CortexFM, CortexFMSizes
 from models.emg.decoder import Layout
+from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
+from models.emg.decoders.linear import LinearDecoder
+from models.emg.decoders.stream import _Smooth
 from models.emg.decoding import features_of
-from models.emg.linear import LinearDecoder
-from models.emg.stream import _Smooth
 from tests.support.decoders import UNITS, tiny_decoder, tiny_model
 
 M1 = Layout(64, tuple("abcdefghijklmnop"), 0.02)

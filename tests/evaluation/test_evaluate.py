@@ -15,20 +15,20 @@ from sklearn.metrics import r2_score
 from cortexserve.errors import InputError
 from cortexserve.recording import write_recording
 from cortexserve.simulate.recordings import simulate_recording
-from models.emg.calibration import Window, calibrate
-from models.emg.cortexfm import CortexFM, CortexFMSizes
+from models.emg.calibration.fitting import Window, calibrate
+from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
+from models.emg.decoders.linear import LinearDecoder
+from models.emg.decoders.loading import TrainedDecoder, load_model
 from models.emg.decoding import decode, features_of
-from models.emg.linear import LinearDecoder
-from models.emg.loading import TrainedDecoder, load_model
 from tests.support.evaluation import CPU, quick_model
-from training import evaluate
-from training.emg_data import layout_of
-from training.emg_provenance import fitted_bins, fitted_entry
-from training.evaluation_days import split_days
-from training.evaluation_decoders import WienerDecoder
-from training.evaluation_masked import bits_per_spike, reconstruct_hidden
-from training.evaluation_methods import Evaluation, curve_lengths
-from training.evaluation_tuning import tunable
+from training.emg.data import layout_of
+from training.emg.provenance import fitted_bins, fitted_entry
+from training.evaluate import command as evaluate
+from training.evaluate.days import split_days
+from training.evaluate.decoders import WienerDecoder
+from training.evaluate.masked import bits_per_spike, reconstruct_hidden
+from training.evaluate.methods import Evaluation, curve_lengths
+from training.evaluate.tuning import tunable
 
 TRAINED, CALIBRATION, BINS = 1600, 1200, 2000
 
@@ -70,7 +70,7 @@ def report(folder):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("training.evaluation_plots.write_plots", lambda *arguments: None)
+    monkeypatch.setattr("training.evaluate.plots.write_plots", lambda *arguments: None)
 
 
 def outcomes(model, recordings, methods, **more):

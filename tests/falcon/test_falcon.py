@@ -15,10 +15,10 @@ from falcon_challenge.evaluator import DATASET_HELDINOUT_MAP
 
 from cortexserve.errors import CheckpointError, ConflictError, InputError
 from cortexserve.recording import read_recording, write_recording
-from models.emg.calibration import Window, calibrate
+from models.emg.calibration.fitting import Window, calibrate
+from models.emg.decoders.linear import LinearDecoder
+from models.emg.decoders.loading import load_decoder
 from models.emg.decoding import decode
-from models.emg.linear import LinearDecoder
-from models.emg.loading import load_decoder
 from models.emg.scores import r2
 from tests.support.evaluation import CPU, quick_model
 from tests.support.recordings import (
@@ -28,10 +28,12 @@ from tests.support.recordings import (
     write_dandiset,
     write_falcon_nwb,
 )
-from training import evaluate, falcon, pretrain
+from training import pretrain
+from training.evaluate import command as evaluate
 from training.falcon import CortexFMFalconDecoder
-from training.falcon_bundle import M1_DAYS, day_of, write_bundle
-from training.falcon_decoder import run_evaluator
+from training.falcon import command as falcon
+from training.falcon.bundle import M1_DAYS, day_of, write_bundle
+from training.falcon.decoder import run_evaluator
 
 SECONDS, BINS = 26.0, 1300
 DATES = HELD_IN_DATES + HELD_OUT_DATES
@@ -200,7 +202,7 @@ def test_a_damaged_bundle_is_refused(bundle, tmp_path):
 
 
 def test_the_whole_dandiset_can_be_trained_on_and_scored(dandiset, tmp_path, monkeypatch):
-    monkeypatch.setattr("training.evaluation_plots.write_plots", lambda *arguments: None)
+    monkeypatch.setattr("training.evaluate.plots.write_plots", lambda *arguments: None)
     splits, checkpoint = [str(folder) for folder in dandiset.glob("sub-*")], str(tmp_path / "stream")
     common = ["--data", *splits, "--device", "cpu"]
     pretrain.main(

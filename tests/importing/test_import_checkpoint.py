@@ -16,17 +16,17 @@ from cortexserve.cohort import Cohort, write_cohort
 from cortexserve.errors import CheckpointError, InputError
 from cortexserve.recording import write_recording
 from cortexserve.simulate.recordings import simulate_recording
-from models.connectome.cortex import Cortex, CortexConfig
+from models.connectome.cortex.network import Cortex, CortexConfig
 from models.connectome.loading import load_connectome_model
 from models.connectome.qc import assess
-from models.emg.cortexfm import CortexFM, CortexFMSizes
 from models.emg.decoder import Layout
-from models.emg.loading import load_model
+from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
+from models.emg.decoders.loading import load_model
 from tests.support.evaluation import CORTEXFM_SIZES, CPU, quick_model
-from training import import_checkpoint
-from training.evaluation_days import split_days
-from training.import_files import locate, read_tensors
-from training.import_matching import match_tensors
+from training.evaluate.days import split_days
+from training.import_checkpoint import command as import_checkpoint
+from training.import_checkpoint.files import locate, read_tensors
+from training.import_checkpoint.matching import match_tensors
 
 RECORDING = simulate_recording(seconds=80, units=12, muscles=3)
 CORTEX_SIZES = {

@@ -7,8 +7,8 @@ import pytest
 from starlette.testclient import TestClient, WebSocketDenialResponse
 from typer.testing import CliRunner
 
-from app import server
 from app.cli import cli
+from app.http import launcher as server
 from app.main import create_app
 from app.settings import Settings, read_settings
 from cortexserve.errors import InputError

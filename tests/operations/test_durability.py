@@ -11,8 +11,8 @@ import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from app import store
-from app.store import SCHEMA, Store
+from app.store import database as store
+from app.store.database import SCHEMA, Store
 from cortexserve.errors import CortexServeError, UnavailableError
 from tests.support.decoders import tiny_checkpoint
 from tests.support.processes import wait_until

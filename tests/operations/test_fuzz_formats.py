@@ -14,8 +14,8 @@ from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes
 from safetensors.numpy import load, save
 
 from cortexserve.errors import InputError
-from cortexserve.wire import pack_frame, pack_npy, unpack_frame, unpack_npy
-from models.emg.calibration_files import checksum
+from cortexserve.wire.frames import pack_frame, pack_npy, unpack_frame, unpack_npy
+from models.emg.calibration.files import checksum
 from tests.support.decoders import MUSCLES, UNITS, tiny_checkpoint
 from tests.support.service import in_process
 from tests.support.streams import SPIKES, calibrated, decoded, refusal

@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from app import gate, limits, runner
+from app.decoding import runner
+from app.http import gate
 from app.logs import REPEAT_AFTER_S, Repeats
+from cortexserve.wire import limits
 from tests.support.decoders import BIN_SIZE_S, UNITS
 from tests.support.processes import wait_until
 from tests.support.service import in_process

@@ -2,8 +2,8 @@
 
 import re
 
-from app import limits
-from app.server import KEEP_ALIVE_S
+from app.http.launcher import KEEP_ALIVE_S
+from cortexserve.wire import limits
 from tests.support.nginx import SHIPPED
 
 

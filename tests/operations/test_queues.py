@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from app import limits
 from cortexserve.errors import OverloadedError
+from cortexserve.wire import limits
 from tests.support.service import in_process
 from tests.support.streams import SPIKES, calibrated, is_close, offline
 

@@ -6,8 +6,8 @@ from falcon_challenge.dataloaders import load_nwb
 from pynwb.ecephys import ElectricalSeries
 
 from cortexserve.errors import InputError
-from cortexserve.nwb import NwbOptions
 from cortexserve.recording import read_recording
+from cortexserve.recording.nwb import NwbOptions
 from tests.support.recordings import add_falcon_emg, add_series, falcon_envelope, new_nwb, raw_emg
 
 ENDS = (np.arange(200) * 0.02).round(4)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cortexserve.recording import read_recording, read_recordings, write_recording
-from cortexserve.recording_files import find_recordings
+from cortexserve.recording.files import find_recordings
 from cortexserve.simulate.recordings import simulate_recording
 from tests.support.recordings import (
     HELD_IN_DATES,
@@ -14,8 +14,9 @@ from tests.support.recordings import (
     raw_emg,
     write_dandiset,
 )
-from training import command, prepare_cohort
-from training.prepare import main
+from training.core import options as command
+from training.prepare import cohort as prepare_cohort
+from training.prepare.command import main
 
 DAY = simulate_recording(seconds=1, units=4, muscles=3)
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from models.emg.calibration import Window, calibrate
+from models.emg.calibration.fitting import Window, calibrate
 from models.emg.decoding import decode
 from tests.support.decoders import day, tiny_checkpoint, tiny_decoder
 from tests.support.service import calibration_body, in_process

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from app import limits
+from cortexserve.wire import limits
 from tests.support.decoders import UNITS, day
 from tests.support.service import calibration_body, in_process
 

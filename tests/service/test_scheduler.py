@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from app.runner import Runner
-from app.scheduler import Batcher, Turns
-from app.sessions import Session
+from app.decoding.live import Session
+from app.decoding.runner import Runner
+from app.decoding.scheduler import Batcher, Turns
 from cortexserve.errors import OverloadedError
 from models.emg.decoder import Layout
+from models.emg.decoders.stream import StreamSizes
 from models.emg.decoding import decode
-from models.emg.stream import StreamSizes
 from tests.support.decoders import day, tiny_decoder
 
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from cortexserve.atlas import to_matrices
-from cortexserve.wire import NPY_TYPE, pack_npy
+from cortexserve.wire.frames import NPY_TYPE, pack_npy
 
 
 def post(client, route, /, **body):

@@ -8,11 +8,11 @@ import torch
 
 from cortexserve.recording import write_recording
 from cortexserve.simulate.recordings import simulate_recording
-from models.emg.cortexfm import CortexFMSizes
 from models.emg.decoder import Layout
-from models.emg.loading import KINDS, DecoderModel, EmgUnits, TrainedDecoder, load_decoder
+from models.emg.decoders.cortexfm.network import CortexFMSizes
+from models.emg.decoders.loading import KINDS, DecoderModel, EmgUnits, TrainedDecoder, load_decoder
+from models.emg.decoders.stream import StreamSizes
 from models.emg.scaling import measure_units
-from models.emg.stream import StreamSizes
 from training import pretrain
 
 CPU = torch.device("cpu")

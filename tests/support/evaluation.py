@@ -2,10 +2,10 @@
 
 import torch
 
-from models.emg.loading import DecoderModel
-from training.emg_data import EmgData
-from training.emg_recipes import plan_card, plan_stream
-from training.loop import train
+from models.emg.decoders.loading import DecoderModel
+from training.core.loop import train
+from training.emg.data import EmgData
+from training.emg.recipes import plan_card, plan_stream
 
 CPU = torch.device("cpu")
 CORTEXFM_SIZES = {

@@ -13,7 +13,7 @@ import httpx
 from tests.support.service import free_port
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["app.server", "app.cli", "pytest", "httpx", "starlette.testclient"])
+FORKS.set_forkserver_preload(["app.http.launcher", "app.cli", "pytest", "httpx", "starlette.testclient"])
 
 
 def wait_until(condition, seconds=120):
@@ -72,7 +72,7 @@ def cap(process, kind, value):
 
 def slow_down(seconds):
     """A `prepare` that makes each step of `linear` take this long for bins that hold a count of 255."""
-    from app import runner
+    from app.decoding import runner
 
     decode_batch = runner.decode_batch
 

@@ -7,8 +7,8 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
-from cortexserve.wire import pack_frame, unpack_frame
-from models.emg.calibration import Window, calibrate
+from cortexserve.wire.frames import pack_frame, unpack_frame
+from models.emg.calibration.fitting import Window, calibrate
 from models.emg.decoding import decode
 from tests.support.decoders import BIN_SIZE_S, MUSCLES, day, tiny_decoder
 from tests.support.service import calibration_body

@@ -8,9 +8,9 @@ import tempfile
 
 import yaml
 
-from app import limits
-from app.server import LAST_RESORT_S
+from app.http.launcher import LAST_RESORT_S
 from app.settings import Settings
+from cortexserve.wire import limits
 from tests.support.nginx import SHIPPED
 from tests.support.service import ROOT
 

@@ -17,14 +17,14 @@ import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from app import limits
-from app.server import HEADER_BYTES
+from app.http.launcher import HEADER_BYTES
 from app.settings import Settings
-from app.store import Store
+from app.store.database import Store
 from cortexserve.simulate.cohorts import simulate_cohort
 from cortexserve.simulate.recordings import simulate_recording
-from cortexserve.wire import NPY_TYPE, pack_frame, pack_npy, unpack_npy
-from models.emg.matching import MAX_MUSCLES, MAX_UNITS
+from cortexserve.wire import limits
+from cortexserve.wire.frames import NPY_TYPE, pack_frame, pack_npy, unpack_npy
+from models.emg.calibration.matching import MAX_MUSCLES, MAX_UNITS
 from models.emg.scores import r2
 from tests.support.decoders import MUSCLES, UNITS
 from tests.support.processes import cap, forked, wait_until

@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from cortexserve.wire import pack_frame
+from cortexserve.wire.frames import pack_frame
 from tests.support.decoders import day, tiny_checkpoint
 from tests.support.processes import connect, forked
 from tests.support.streams import (

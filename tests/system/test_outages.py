@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from app import limits
 from cortexserve.simulate.cohorts import simulate_cohort
-from cortexserve.wire import pack_frame, pack_npy, unpack_frame
+from cortexserve.wire import limits
+from cortexserve.wire.frames import pack_frame, pack_npy, unpack_frame
 from tests.support.decoders import UNITS
 from tests.support.processes import cap, connect, forked, slow_down, wait_until
 from tests.support.streams import (

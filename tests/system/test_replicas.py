@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from app import limits
-from app.store import Store
+from app.store.database import Store
 from cortexserve.simulate.cohorts import simulate_cohort
-from cortexserve.wire import NPY_TYPE, pack_npy, unpack_npy
+from cortexserve.wire import limits
+from cortexserve.wire.frames import NPY_TYPE, pack_npy, unpack_npy
 from tests.support.decoders import UNITS
 from tests.support.nginx import running_nginx
 from tests.support.processes import FORKS, connect, forked, slow_down, wait_until

@@ -11,7 +11,8 @@ from models.emg.decoding import decode
 from tests.support.decoders import day, pretrain_arguments, tiny_checkpoint, tiny_decoder
 from tests.support.hub import hub_environment, running_hub
 from tests.support.service import served
-from training import abide, pretrain
+from training import pretrain
+from training.abide import command as abide
 
 
 @pytest.fixture

@@ -14,17 +14,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cortexserve.errors import CheckpointError, InputError, TrainingError
 from cortexserve.recording import write_recording
 from models.checkpoints import load_checkpoint
-from models.emg.calibration import Window, calibrate
+from models.emg.calibration.fitting import Window, calibrate
+from models.emg.decoders.loading import load_decoder
 from models.emg.decoding import decode
-from models.emg.loading import load_decoder
 from models.emg.scores import r2
 from tests.support.decoders import CPU, TINY, day, pretrain_arguments, tiny_checkpoint
 from tests.support.service import ROOT
 from training import pretrain
-from training.emg_data import EmgData
-from training.emg_objectives import info_nce
-from training.emg_recipes import plan_card
-from training.step import Schedule, Stepper
+from training.core.step import Schedule, Stepper
+from training.emg.data import EmgData
+from training.emg.objectives import info_nce
+from training.emg.recipes import plan_card
 
 
 @pytest.mark.parametrize(("kind", "steps", "floor"), [("stream", 200, 0.6), ("cortexfm", 300, 0.4)])

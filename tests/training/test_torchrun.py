@@ -9,10 +9,10 @@ import torch
 from models.checkpoints import load_checkpoint
 from tests.support.decoders import CPU, TINY, day, pretrain_arguments
 from training import pretrain
-from training.emg_data import EmgData
-from training.emg_recipes import plan_stream
-from training.loop import processes, rank
-from training.step import Stepper
+from training.core.loop import processes, rank
+from training.core.step import Stepper
+from training.emg.data import EmgData
+from training.emg.recipes import plan_stream
 
 NO_RANDOMNESS = dict.fromkeys(["dropout", "unit_dropout", "gain_noise", "offset_noise", "bin_dropout"], 0.0)
 

@@ -1,0 +1,1 @@
+"""Serving the decoders: routes, sessions in memory, and when their bins run."""

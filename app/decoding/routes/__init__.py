@@ -1,0 +1,1 @@
+"""The routes for calibrating, decoding and sessions."""

@@ -1,0 +1,106 @@
+"""The owner of the decoder's device: it times the decoder, and decides where its steps run."""
+
+import asyncio
+import copy
+import math
+import statistics
+import time
+from collections.abc import Awaitable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from app.decoding.scheduler import Batcher
+from cortexserve.errors import UnavailableError
+from models.emg.decoder import Calibration, Decoder, Layout
+from models.emg.decoding import decode_batch
+
+# A step this quick costs less on the event loop than the trip to a thread and back.
+ON_LOOP_UNDER_S = 0.001
+# A longer request is bulk work.
+LIVE_BINS = 32
+MIN_ROOM = 16
+# A decoder that has answered nothing for this long is not ready.
+PATIENCE_S = 2.0
+# For timing a decoder that takes its layout from each calibration.
+TYPICAL_LAYOUT = Layout(96, tuple(map(str, range(16))), 0.02)
+
+Job = tuple[Calibration, np.ndarray, np.ndarray]
+
+
+class Runner:
+    """`live` decodes short requests in batches. `shared` is the decoder for bulk work in other threads:
+    it takes turns with the live batches, a slice at a time."""
+
+    def __init__(self, decoder: Decoder, max_lag_s: float) -> None:
+        self.decoder = decoder
+        self._layout = decoder.uncalibrated.layout if decoder.uncalibrated else TYPICAL_LAYOUT
+        inputs = np.random.default_rng(0).random((1, 1, self._layout.units), np.float32)
+        self._trial = decoder.start(self._layout)[None], inputs, self._layout
+        self._answered_at = -math.inf
+        self.step_s = self._time_step()
+        on_loop = self.step_s < ON_LOOP_UNDER_S and decoder.description["device"] == "cpu"
+        self._device = None if on_loop else ThreadPoolExecutor(1, "decoder")
+        self._closed = False
+        self.live_bins = min(LIVE_BINS, decoder.slice_bins)
+        room = max(MIN_ROOM, round(max_lag_s / self.step_s))
+        self._batcher = Batcher(self._decode, self._device, decoder.slice_bins, room)
+        self.shared = copy.copy(decoder)
+        self.shared.advance = self._advance_in_turn  # type: ignore[method-assign, assignment]
+
+    def live(self, calibration: Calibration, state: np.ndarray, spikes: np.ndarray) -> Awaitable[Any]:
+        """The new state and the EMG."""
+        layout = calibration.layout
+        kind = layout.units, len(layout.muscles), layout.bin_size_s, len(spikes)
+        return self._batcher.submit((calibration, state, spikes), kind, len(spikes))
+
+    async def is_ready(self) -> bool:
+        """Whether the decoder has just answered, or else gets through a trial step in time."""
+        if time.monotonic() - self._answered_at < PATIENCE_S:
+            return True
+        trial = asyncio.get_running_loop().run_in_executor(self._device, self.decoder.advance, *self._trial)
+        try:
+            await asyncio.wait_for(trial, PATIENCE_S + 10 * self.step_s)
+        except Exception:
+            return False
+        return True
+
+    def speed(self) -> dict[str, Any]:
+        """The start-up timing, for /models."""
+        step_ms, bin_ms = self.step_s * 1000, self._layout.bin_size_s * 1000
+        warning = (
+            f"{self.decoder.name} takes {step_ms:.0f} ms a bin on this device, so it cannot keep up with "
+            f"bins of {bin_ms:g} ms. stream and linear keep up on any CPU, and cortexfm on a GPU."
+        )
+        return {"step_ms": round(step_ms, 4), "real_time": step_ms < bin_ms} | (
+            {} if step_ms < bin_ms else {"warning": warning}
+        )
+
+    def close(self) -> None:
+        self._closed = True
+        if self._device:
+            self._device.shutdown(wait=False, cancel_futures=True)
+
+    def _decode(self, jobs: Sequence[Job]) -> list[tuple[np.ndarray, np.ndarray]]:
+        calibrations, states, spikes = zip(*jobs, strict=True)
+        self._answered_at = -math.inf
+        results = decode_batch(self.decoder, calibrations, states, spikes)
+        self._answered_at = time.monotonic()
+        return results
+
+    def _advance_in_turn(self, *arguments: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if self._closed:
+            raise UnavailableError("The service is shutting down.")
+        if self._device:
+            return self._device.submit(self.decoder.advance, *arguments).result()
+        return self.decoder.advance(*arguments)
+
+    def _time_step(self) -> float:
+        """The median of 3 to 50 steps, within about half a second."""
+        times: list[float] = []
+        while len(times) < 3 or (len(times) < 50 and sum(times) < 0.5):
+            began = time.perf_counter()
+            self.decoder.advance(*self._trial)
+            times.append(time.perf_counter() - began)
+        return statistics.median(times)

@@ -1,0 +1,199 @@
+"""When work runs: live bins in batches that never wait to fill, and bulk work in threads beside them.
+
+Every queue is bounded, and a full one refuses at once. This is policy alone: it knows nothing of models.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from app import metrics
+from cortexserve.errors import OverloadedError
+from cortexserve.wire import limits
+
+Result = TypeVar("Result")
+
+
+class _Waiting(NamedTuple):
+    job: Any
+    kind: Hashable
+    size: int
+    since: float
+    answer: asyncio.Future[Any]
+
+
+class Batcher:
+    """Runs waiting jobs of one kind together, oldest first, up to a total size of `largest`.
+
+    `run` turns jobs into their results. It runs in `executor`, or on the event loop if that is None.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[Sequence[Any]], Sequence[Any]],
+        executor: Executor | None,
+        largest: int,
+        room: int,
+    ) -> None:
+        self._run, self._executor, self._largest, self._room = run, executor, largest, room
+        self._queue: deque[_Waiting] = deque()
+        self._busy = False
+
+    async def submit(self, job: Any, kind: Hashable, size: int) -> Any:
+        if len(self._queue) >= self._room:
+            raise OverloadedError("More bins are waiting than the decoder can answer in time.")
+        loop, now = asyncio.get_running_loop(), time.perf_counter()
+        if not self._busy:
+            self._busy = True
+            loop.call_soon(self._next_batch)
+            # The first job of a turn of the loop runs at once. Those behind it make the next batch.
+            if self._executor is None:
+                [result] = self._run([job])
+                loop.call_soon(_record, [now], now, time.perf_counter())
+                return result
+        waiting = _Waiting(job, kind, size, now, loop.create_future())
+        self._queue.append(waiting)
+        return await waiting.answer
+
+    def _next_batch(self) -> None:
+        if not self._queue:
+            self._busy = False
+            return
+        batch, others = [self._queue.popleft()], []
+        kind, size = batch[0].kind, batch[0].size
+        while self._queue and size + batch[0].size <= self._largest:
+            waiting = self._queue.popleft()
+            if waiting.kind == kind:
+                batch.append(waiting)
+                size += waiting.size
+            else:
+                others.append(waiting)
+        self._queue.extendleft(reversed(others))
+        if self._executor is None:
+            self._deliver(batch, self._compute(batch))
+        else:
+            running = asyncio.get_running_loop().run_in_executor(self._executor, self._compute, batch)
+            running.add_done_callback(
+                lambda done: None if done.cancelled() else self._deliver(batch, done.result())
+            )
+
+    def _compute(self, batch: Sequence[_Waiting]) -> Sequence[Any]:
+        began = time.perf_counter()
+        results = self._isolate([waiting.job for waiting in batch])
+        _record([waiting.since for waiting in batch], began, time.perf_counter())
+        return results
+
+    def _isolate(self, jobs: Sequence[Any]) -> Sequence[Any]:
+        """Each job's result or exception. A batch that fails is run again one job at a time."""
+        try:
+            return self._run(jobs)
+        except Exception as error:
+            return [error] if len(jobs) == 1 else [self._isolate([job])[0] for job in jobs]
+
+    def _deliver(self, batch: Sequence[_Waiting], results: Sequence[Any]) -> None:
+        for waiting, result in zip(batch, results, strict=True):
+            if waiting.answer.done():
+                continue
+            if isinstance(result, Exception):
+                waiting.answer.set_exception(result)
+            else:
+                waiting.answer.set_result(result)
+        asyncio.get_running_loop().call_soon(self._next_batch)
+
+
+def _record(arrivals: Sequence[float], began: float, ended: float) -> None:
+    metrics.COMPUTE_SECONDS.observe(ended - began)
+    metrics.BATCH_SIZE.observe(len(arrivals))
+    for arrival in arrivals:
+        metrics.QUEUE_SECONDS.observe(began - arrival)
+
+
+class Lane:
+    """Threads for work that must not run on the event loop, first come first served."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self._name, self._waiting = name, 0
+        self._executor = ThreadPoolExecutor(threads, name)
+
+    async def run(self, function: Callable[..., Result], *arguments: Any, always: bool = False) -> Result:
+        """`always` waits however long the line is, for work that it is too late to refuse."""
+        if not always and self._waiting >= limits.WAITING_IN_BACKGROUND:
+            raise OverloadedError(f"Too many requests are waiting for {self._name}: try again shortly.")
+        self._waiting += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
+        finally:
+            self._waiting -= 1
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
+
+
+class Turns:
+    """A first-come lock per key, which costs nothing for a key that is not in use."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, list[asyncio.Future[None]]] = {}
+
+    def __call__(self, key: str, always: bool = False) -> "_Turn":
+        """`always` waits however long the line is, for work that it is too late to refuse."""
+        if not always and len(self._lines.get(key, ())) >= limits.WAITING_PER_SESSION:
+            raise OverloadedError("Too many requests of this session are waiting: send fewer at once.")
+        return _Turn(self._lines, key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._lines)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._lines
+
+
+class _Turn:
+    def __init__(self, lines: dict[str, list[asyncio.Future[None]]], key: str) -> None:
+        self._lines, self._key = lines, key
+
+    async def __aenter__(self) -> None:
+        line = self._lines.get(self._key)
+        if line is None:
+            self._lines[self._key] = []
+            return
+        called = asyncio.get_running_loop().create_future()
+        line.append(called)
+        try:
+            await called
+        except asyncio.CancelledError:
+            if not called.cancelled():
+                await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        line = self._lines[self._key]
+        while line:
+            called = line.pop(0)
+            if not called.cancelled():
+                called.set_result(None)
+                return
+        del self._lines[self._key]
+
+
+class LoopWatch:
+    """How far behind the event loop runs. Bins that it has not read yet wait where no queue counts them."""
+
+    TICK_S = 0.05
+
+    def __init__(self) -> None:
+        self._delays = deque([0.0], maxlen=10)
+
+    @property
+    def lag_s(self) -> float:
+        """The least of the last ten delays, so that one pause does not count as overload."""
+        return min(self._delays)
+
+    async def run(self) -> None:
+        while True:
+            due = time.perf_counter() + self.TICK_S
+            await asyncio.sleep(self.TICK_S)
+            self._delays.append(max(0.0, time.perf_counter() - due))

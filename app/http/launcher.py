@@ -1,0 +1,101 @@
+"""uvicorn as `cortexserve serve` runs it, with bounded headers and a shutdown that finishes accepted work."""
+
+import asyncio
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from types import FrameType
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from app.http.gate import explain
+from app.logs import configure_logs
+from app.main import create_app
+from app.service import Service
+from app.settings import Settings
+from cortexserve.errors import InputError
+from cortexserve.wire import limits
+
+# Longer than clients and proxies keep an idle connection, so that it is never we who close one mid-request.
+KEEP_ALIVE_S = 75
+# Of the time for shutting down, the most that goes to the frames that streams have already sent.
+DRAIN_S = 2
+# The process ends this long after that time, even if a thread is stuck on the device or the database.
+LAST_RESORT_S = 2
+HEADER_BYTES = limits.MIB
+
+
+class _Http(HttpToolsProtocol):
+    """uvicorn would collect headers without end, before the key is checked, and refuse in plain text."""
+
+    _header_bytes: int | None = 0  # None while a body is read
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+            if self._header_bytes > HEADER_BYTES:
+                self.send_400_response("The headers are over the limit of 1 MiB.")
+
+    def on_message_begin(self) -> None:
+        self._header_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        super().on_headers_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        body = json.dumps(explain(InputError(msg, "invalid_http")).as_json())
+        head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
+        self.transport.write(f"HTTP/1.1 400 Bad Request\r\n{head}\r\n\r\n{body}".encode())
+        self.transport.close()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        last_resort = threading.Timer(limits.SHUTDOWN_S + LAST_RESORT_S, os._exit, [1])
+        last_resort.daemon = True
+        last_resort.start()
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn waits for requests, but closes WebSockets at once."""
+        for listener in self.servers:
+            listener.close()
+        began = time.monotonic()
+        while self._service.decoding.is_busy() and time.monotonic() < began + DRAIN_S:
+            await asyncio.sleep(0.001)
+        self.config.timeout_graceful_shutdown = limits.SHUTDOWN_S - round(time.monotonic() - began)
+        await super().shutdown(sockets)
+
+
+def run_server(settings: Settings, host: str, port: int) -> None:
+    configure_logs(whole_process=True)
+    service = Service(settings)
+    config = uvicorn.Config(
+        create_app(settings, service),
+        host=host,
+        port=port,
+        workers=1,
+        http=_Http,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        ws_max_size=2 * limits.FRAME_BYTES,
+        ws_per_message_deflate=False,
+    )
+    server = _Server(config, service)
+    with suppress(KeyboardInterrupt):
+        server.run()
+    if not server.started:
+        raise SystemExit(1)

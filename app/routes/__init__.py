@@ -1,1 +1,0 @@
-"""Thin routes: they parse, call the service and answer."""

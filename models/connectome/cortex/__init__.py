@@ -1,0 +1,1 @@
+"""The model card's connectome model: its network, and the tuned paths that serve it."""

@@ -1,0 +1,87 @@
+"""`cortex` as a connectome model: the network with its input scaling, on a device."""
+
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cortexserve.atlas import Atlas
+from models.connectome.base import ConnectomeModel, Output
+from models.connectome.cortex.fast import BATCH_SIZES, FastCortex
+from models.connectome.cortex.network import Cortex, CortexConfig
+from models.connectome.networks import fill_edges
+from models.devices import Graphed
+
+PLAIN_BATCH = 64
+
+
+class CortexModel(ConnectomeModel):
+    """The network takes and gives Fisher z, or with a `scale` above 0, (z − centre) / scale."""
+
+    name = "cortex"
+
+    def __init__(
+        self, atlas: Atlas, centre: np.ndarray, network: Cortex, scale: float = 0.0, scored: bool = True
+    ) -> None:
+        super().__init__(atlas, centre)
+        self.network, self.scale, self.scored = network, scale, scored
+        self.device = network.positions.device
+        self.embedding_width = network.config.embedding
+        self._origin = torch.tensor(centre[0] * bool(scale), device=self.device)
+        self._graphed: Graphed | None = None
+
+    @classmethod
+    def from_state(
+        cls, atlas: Atlas, config: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
+    ) -> Self:
+        with torch.device("meta"):
+            network = Cortex(CortexConfig(**config["sizes"]))
+        if network.config.edges != atlas.n_edges:
+            raise ValueError("the network and the atlas differ in size")
+        weights = {
+            name: tensors[f"network.{name}"].to(device, torch.float32) for name in network.state_dict()
+        }
+        network.load_state_dict(weights, assign=True)
+        network.eval().requires_grad_(False)
+        model = cls(atlas, tensors["centre"].numpy(), network, config["scale"], config["scored"])
+        if device.type == "cuda":
+            fast = FastCortex(network, torch.float16)
+            model._graphed = Graphed(lambda edges: model._forward(edges, fast), model._origin, BATCH_SIZES)
+        return model
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        config = {"sizes": asdict(self.network.config), "scale": self.scale, "scored": self.scored}
+        return config, self.network.state_dict(prefix="network.")
+
+    def features(self, vectors: np.ndarray) -> np.ndarray:
+        return fill_edges(vectors, self.centre[0], self.atlas)[:, None]
+
+    def standardise(self, edges: Tensor) -> Tensor:
+        return (edges - self._origin) / (self.scale or 1.0)
+
+    def _forward(self, edges: Tensor, network: Cortex | FastCortex) -> tuple[Tensor, Tensor, Tensor]:
+        embeddings, reconstructions, logits = network(self.standardise(edges))
+        return embeddings, reconstructions * (self.scale or 1.0) + self._origin, logits
+
+    @torch.inference_mode()
+    def run(self, features: np.ndarray) -> Output:
+        edges = torch.tensor(features[:, 0])
+        if self._graphed:
+            outputs = self._graphed(edges)
+        else:
+            pieces = [self._forward(part.to(self.device), self.network) for part in edges.split(PLAIN_BATCH)]
+            outputs = tuple(torch.cat(parts).cpu() for parts in zip(*pieces, strict=True))
+        embeddings, reconstructions, logits = (output.numpy() for output in outputs)
+        return Output(embeddings, reconstructions, logits if self.scored else None)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self._forward(features[:, 0], self.network)[2] if self.scored else super().logits(features)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **super().describe(),
+            "parameters": sum(weight.numel() for weight in self.network.parameters()),
+            "precision": "float16" if self._graphed else "float32",
+        }

@@ -1,0 +1,1 @@
+"""Fitting a decoder to one day, and keeping the result."""

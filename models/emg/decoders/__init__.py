@@ -1,0 +1,1 @@
+"""The three decoders, and loading them."""

@@ -1,0 +1,125 @@
+"""Train a connectome model on a cohort. It is for research, not diagnosis."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cortexserve.errors import InputError
+from training.core.options import override, read_config, training_parser
+
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    import torch
+
+    from cortexserve.cohort import Cohort
+    from models.connectome.base import ConnectomeModel
+    from training.abide.cross_validation import Fit
+
+FEWEST_SUBJECTS = 12
+
+
+@dataclass(frozen=True)
+class TangentSettings:
+    embedding: int = 256
+
+
+def parse(arguments: Sequence[str] | None) -> "Namespace":
+    parser = training_parser("training.abide", __doc__)
+    add = parser.add_argument
+    add("--model", choices=("cortex", "tangent"), default="cortex")
+    add("--recipe", choices=("teacher", "card"), default="teacher", help="how to train cortex")
+    add("--phenotype", type=Path, metavar="TABLE", help="diagnosis, site, age and sex by subject")
+    add("--holdout", type=float, default=0.2, help="the share of subjects kept for scoring; 0 trains on all")
+    add("--offsets", choices=("all", "controls", "none"), default="all", help="whom site offsets come from")
+    add("--cross-validate", action="store_true", help="also report five folds of subjects, and of sites")
+    add("--skip-sites-out", action="store_true", help="cross-validate over subjects only, in half the time")
+    options = parser.parse_args(arguments)
+    if not 0 <= options.holdout <= 0.5:
+        raise InputError("--holdout must be from 0 to 0.5.")
+    if options.seed < 0 or (options.steps is not None and options.steps < 1):
+        raise InputError("--seed must be at least 0, and --steps at least 1.")
+    return options
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse(arguments)  # before the imports, which take seconds
+
+    from cortexserve.cohort import read_cohort
+    from models.checkpoints import push_checkpoint
+    from models.connectome.offsets import check_offsets
+    from models.connectome.splits import count_subjects
+    from models.devices import choose_device
+    from training.core.loop import check_folder, processes, rank
+
+    check_folder(options.out, options.resume)
+    cohort = read_cohort(options.data, options.phenotype)
+    if count_subjects(cohort) < FEWEST_SUBJECTS:
+        raise InputError(f"Training needs at least {FEWEST_SUBJECTS} different subjects.", "too_few_subjects")
+    check_offsets(cohort, options.offsets)
+    with processes(choose_device(options.device)) as device:
+        _train(cohort, options, device)
+        if options.push_to_hub and not rank():
+            print(f"Pushed to {push_checkpoint(options.out, options.push_to_hub)}")
+
+
+def fitter(options: "Namespace", edges: int, device: "torch.device") -> tuple["Fit", dict[str, Any]]:
+    """A function that fits the chosen model to a cohort, and its settings."""
+    from models.connectome.cortex.network import CortexConfig
+    from models.connectome.tangent_fit import fit_tangent
+    from training.abide.cortex import fit_cortex
+    from training.abide.recipes import RECIPES, SMALL
+
+    common = {"offsets": options.offsets, "seed": options.seed}
+    if options.model == "tangent":
+        (settings,) = override(read_config(options.config, {}), TangentSettings())
+        if settings.embedding < 1:
+            raise InputError("embedding must be at least 1.")
+        return partial(fit_tangent, width=settings.embedding, **common), common
+    sizes, recipe = override(read_config(options.config, SMALL), CortexConfig(), RECIPES[options.recipe])
+    sizes, recipe = replace(sizes, edges=edges), replace(recipe, steps=options.steps or recipe.steps)
+    fit = partial(fit_cortex, sizes=sizes, recipe=recipe, device=device, **common)
+    return fit, {"recipe": options.recipe, **asdict(recipe), **common}
+
+
+def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> None:
+    from models.connectome.base import NOTICE
+    from models.connectome.loading import save_connectome_model
+    from models.connectome.splits import hold_out
+    from training.abide.card import describe_subjects, model_card, results_table
+    from training.abide.cross_validation import cross_validate, held_out, summarise
+    from training.core.loop import rank
+
+    fit, settings = fitter(options, cohort.vectors.shape[1], device)
+    training, unseen = hold_out(cohort, options.holdout) if options.holdout else (cohort, None)
+    metrics = {"training": settings, "training_subjects": describe_subjects(training)}
+    if options.cross_validate:
+        report = cross_validate(cohort, fit, options.offsets, not options.skip_sites_out, _track)
+        metrics["cross_validation"] = report
+        if not rank():
+            print(f"Cross-validation\n\n{results_table(report)}\n", flush=True)
+
+    def save(model: "ConnectomeModel") -> None:
+        if model.metrics:
+            metrics["inner_split"] = model.metrics
+        if unseen:
+            metrics["held_out"] = summarise(unseen, held_out(model, training, unseen))
+        save_connectome_model(options.out, model, metrics, model_card(model, metrics))
+
+    if options.model == "cortex":
+        fit(training, out=options.out, resume=options.resume, save=save)
+    elif not rank():
+        save(fit(training))
+    if not rank():
+        if unseen:
+            print(f"Held-out subjects\n\n{results_table(metrics['held_out'])}\n")
+        print(f"Wrote {options.out}. {NOTICE}")
+
+
+def _track(items: list[Any], description: str) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, description, console=Console(stderr=True))

@@ -1,0 +1,1 @@
+"""Data, objectives and recipes for training decoders."""

@@ -1,0 +1,1 @@
+"""Scoring decoders on recordings."""

@@ -1,0 +1,170 @@
+"""The ways of adapting a decoder that are compared, each run through `calibrate` and `decode`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from cortexserve.errors import InputError, TrainingError
+from models.emg.calibration.fitting import MIN_BINS
+from models.emg.calibration.ridge import fit_readout
+from models.emg.decoder import Calibration, Decoder, Readout
+from models.emg.decoders.loading import DecoderModel, TrainedDecoder
+from models.emg.decoding import decode, features_of
+from training.evaluate.days import Day, calibrate_on, labelled, labels, spikes_only
+from training.evaluate.decoders import Remembering, WienerDecoder
+from training.evaluate.masked import bits_per_spike, reconstruct_hidden
+from training.evaluate.tuning import fine_tune, tunable
+
+TUNINGS = ("head_tuning", "layernorm_tuning")
+# Bounds the memory of the Wiener filter's fit, which takes the latest bins before the scored ones.
+WIENER_BINS = 40_000
+
+
+@dataclass
+class Outcome:
+    """One day's results: decoded EMG by method, and by calibration length. `refused` gives reasons."""
+
+    day: Day
+    estimates: dict[str, np.ndarray] = field(default_factory=dict)
+    curve: dict[int, np.ndarray] = field(default_factory=dict)
+    bits_per_spike: float | None = None
+    refused: dict[str, str] = field(default_factory=dict)
+
+
+def not_applicable(model: DecoderModel | None, method: str) -> str | None:
+    """Why a model lacks a method, or None if it has it. `model` is None for `linear`."""
+    if model is None:
+        return None if method in ("affine", "ridge_probe", "wiener", "curve") else "linear has no weights"
+    if method == "bits_per_spike" and model.kind != "cortexfm":
+        return f"{model.kind} does not predict Poisson rates"
+    if method == "layernorm_tuning" and not tunable(model.network, method):
+        return f"{model.kind} has no LayerNorm"
+    return None
+
+
+def curve_lengths(day: Day) -> dict[int, int]:
+    """400 bins with EMG, doubling, and the whole calibration; each with the first bins that hold them."""
+    ends = np.flatnonzero(labelled(day.calibration)) + 1
+    doubled = [MIN_BINS << power for power in range(len(ends).bit_length())]
+    lengths = {bins: int(ends[bins - 1]) for bins in doubled if bins < len(ends)}
+    return lengths | {day.calibration_bins: day.calibration_bins}
+
+
+class Evaluation:
+    """Fits what all days share when it is made; `run` then gives each day's outcome.
+
+    `announce` is told of each stage and its bins, if known, and `on_bins` of the bins decoded since.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        model: DecoderModel | None,
+        days: Sequence[Day],
+        methods: Sequence[str],
+        steps: int,
+        device: torch.device,
+        announce: Callable[[str, int | None], None] = lambda stage, bins: None,
+        on_bins: Callable[[int], None] = lambda bins: None,
+    ) -> None:
+        self._decoder, self._model, self._device = Remembering(decoder, on_bins), model, device
+        self._announce, self._methods = announce, methods
+        self.tuned: dict[str, DecoderModel] = {}
+        self._tuned_decoders: dict[str, Remembering] = {}
+        self._refused: dict[str, str] = {}
+        for method in (name for name in methods if name == "ridge_probe" or name in TUNINGS):
+            announce(f"Fitting {method}", None)
+            try:
+                usable = self._scaled_days(days)
+                if method == "ridge_probe":
+                    self._probe = self._fit_probe(*usable)
+                elif model:
+                    self.tuned[method] = fine_tune(model, method, *usable, steps, device)
+                    self._tuned_decoders[method] = Remembering(
+                        TrainedDecoder(self.tuned[method], device), on_bins
+                    )
+            except (InputError, TrainingError) as error:
+                self._refused[method] = str(error)
+
+    def run(self, day: Day) -> Outcome:
+        outcome = Outcome(day, refused=dict(self._refused))
+        shared = dict(self._decoder.memory)
+        for method in (name for name in self._methods if name not in self._refused):
+            announce = partial(self._announce, f"{day.recording.name}: {method}", len(day.scored))
+            announce()
+            try:
+                if method == "bits_per_spike":
+                    outcome.bits_per_spike = self._bits_per_spike(day)
+                elif method == "curve":
+                    self._curve(outcome, announce)
+                else:
+                    outcome.estimates[method] = decode(*self._adapted(method, day), day.scored.spikes)[1]
+            except InputError as error:
+                outcome.refused[method] = str(error)
+        self._decoder.memory = shared
+        for decoder in self._tuned_decoders.values():
+            decoder.memory.clear()
+        return outcome
+
+    def _adapted(self, method: str, day: Day) -> tuple[Decoder, Calibration]:
+        decoder = self._decoder
+        if method == "zero_shot" and decoder.uncalibrated:
+            return decoder, decoder.uncalibrated
+        if method == "affine":
+            return decoder, calibrate_on(decoder, [day.calibration])[0]
+        if method == "ridge_probe":
+            return decoder, replace(self._own_scaling(day), readout=self._probe)
+        if method == "wiener":
+            seen = day.recording[max(0, day.start - WIENER_BINS) : day.start]
+            return WienerDecoder(), calibrate_on(WienerDecoder(), [seen])[0]
+        return self._tuned_decoders.get(method, decoder), self._own_scaling(day)
+
+    def _own_scaling(self, day: Day) -> Calibration:
+        if self._model:
+            return spikes_only(self._decoder, day)
+        return calibrate_on(self._decoder, [day.calibration])[0]
+
+    def _scaled_days(self, days: Sequence[Day]) -> tuple[list[Day], list[np.ndarray]]:
+        """The days that can be calibrated, and the scaled spikes of their calibration bins."""
+        usable, inputs, errors = [], [], []
+        for day in days:
+            try:
+                inputs.append(self._own_scaling(day).scaling(day.calibration.spikes))
+                usable.append(day)
+            except InputError as error:  # `run` meets it again, and reports it for that day
+                errors.append(error)
+        if not usable:
+            raise errors[0]
+        return usable, inputs
+
+    def _fit_probe(self, days: Sequence[Day], inputs: Sequence[np.ndarray]) -> Readout:
+        """One ridge for all days, from the frozen features alone."""
+        layout = self._own_scaling(days[0]).layout
+        features = np.concatenate([features_of(self._decoder, layout, one)[0] for one in inputs])
+        emg = np.concatenate([labels(day.calibration) for day in days])
+        emg[:, np.isnan(emg).all(axis=0)] = 0  # a muscle that no recording has
+        whole = np.isfinite(emg).all(axis=1)
+        if whole.sum() < MIN_BINS:
+            raise InputError(f"The probe needs {MIN_BINS} calibration bins with EMG of every muscle.")
+        return fit_readout(features[whole], np.zeros_like(emg[whole]), emg[whole], layout.bin_size_s)[0]
+
+    def _curve(self, outcome: Outcome, announce: Callable[[], None]) -> None:
+        day = outcome.day
+        for length, bins in curve_lengths(day).items():
+            announce()
+            try:
+                calibration, _ = calibrate_on(self._decoder, [day.recording[:bins]])
+            except InputError as error:
+                outcome.refused[f"affine_{length}_bins"] = str(error)
+            else:
+                outcome.curve[length] = decode(self._decoder, calibration, day.scored.spikes)[1]
+
+    def _bits_per_spike(self, day: Day) -> float | None:
+        assert self._model
+        inputs = self._own_scaling(day).scaling(day.scored.spikes)
+        log_rates, _ = reconstruct_hidden(self._model, inputs, day.scored, self._device)
+        whole = day.scored[: len(log_rates)]
+        return bits_per_spike(whole.spikes[whole.mask], log_rates[whole.mask])

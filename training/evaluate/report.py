@@ -1,0 +1,114 @@
+"""Scores from decoded EMG, as JSON and as Markdown tables."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from models.emg.scores import r2, r2_per_muscle
+from training.evaluate.days import GROUPS, TRAINING_DAYS, labelled, labels
+from training.evaluate.methods import Outcome
+
+
+def headline_method(group: str) -> str:
+    """The method by which the protocol scores a group of days."""
+    return "spikes_only" if group == TRAINING_DAYS else "affine"
+
+
+def estimates_of(outcome: Outcome) -> dict[str, np.ndarray]:
+    return outcome.estimates | {f"affine_{bins}_bins": emg for bins, emg in outcome.curve.items()}
+
+
+def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """`recordings` and `groups` of the report."""
+    days = {outcome.day.recording.name: _day_scores(outcome) for outcome in outcomes}
+    groups = {group: [one for one in outcomes if one.day.group == group] for group in GROUPS}
+    return {
+        "groups": {group: _group_scores(members, days) for group, members in groups.items() if members},
+        "recordings": days,
+    }
+
+
+def _day_scores(outcome: Outcome) -> dict[str, Any]:
+    day, truth, estimates = outcome.day, labels(outcome.day.scored), estimates_of(outcome)
+    return {
+        "group": day.group,
+        "calibration_bins": day.calibration_bins,
+        "first_scored_bin": day.start,
+        "scored_bins": int(labelled(day.scored).sum()),
+        "r2": {method: r2(truth, emg) for method, emg in estimates.items()},
+        "r2_per_muscle": {
+            method: dict(zip(day.recording.muscles, r2_per_muscle(truth, emg), strict=True))
+            for method, emg in estimates.items()
+        },
+        "bits_per_spike": outcome.bits_per_spike,
+        "refused": outcome.refused,
+    }
+
+
+def _spread(values: Iterable[float | None]) -> dict[str, Any]:
+    known = [value for value in values if value is not None]
+    if not known:
+        return {"mean": None, "std": None, "days": 0}
+    return {"mean": float(np.mean(known)), "std": float(np.std(known)), "days": len(known)}
+
+
+def _group_scores(outcomes: Sequence[Outcome], days: Mapping[str, Any]) -> dict[str, Any]:
+    scores = {}
+    for method in dict.fromkeys(name for outcome in outcomes for name in estimates_of(outcome)):
+        having = [outcome for outcome in outcomes if method in estimates_of(outcome)]
+        truth = np.concatenate([labels(outcome.day.scored) for outcome in having])
+        pooled = r2(truth, np.concatenate([estimates_of(outcome)[method] for outcome in having]))
+        scores[method] = _spread(days[one.day.recording.name]["r2"][method] for one in having)
+        scores[method]["pooled"] = pooled
+    return {
+        "recordings": [outcome.day.recording.name for outcome in outcomes],
+        "headline": headline_method(outcomes[0].day.group),
+        "r2": scores,
+        "curve_bins": sorted({bins for outcome in outcomes for bins in outcome.curve}),
+        "bits_per_spike": _spread(outcome.bits_per_spike for outcome in outcomes),
+    }
+
+
+def markdown(report: Mapping[str, Any]) -> str:
+    """One table for each group of days, and then all that was left out and why."""
+    lines = [f"# {report['model']}: variance-weighted R²"]
+    for group, scores in report["groups"].items():
+        days = [report["recordings"][name] for name in scores["recordings"]]
+        header = ["Method", "Mean", "SD", "Pooled", *map(_text, scores["recordings"])]
+        rows = [header, ["---"] + ["---:"] * (len(header) - 1)]
+        for method, figures in scores["r2"].items():
+            values = [
+                figures["mean"],
+                figures["std"],
+                figures["pooled"],
+                *(d["r2"].get(method) for d in days),
+            ]
+            rows.append([f"**{method}**" if method == scores["headline"] else method, *map(_number, values)])
+        if (bits := scores["bits_per_spike"])["days"]:
+            values = [bits["mean"], bits["std"], None, *(day["bits_per_spike"] for day in days)]
+            rows.append(["bits per spike", *map(_number, values)])
+        rows.append(["bins scored", "", "", "", *(str(day["scored_bins"]) for day in days)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", f"## {group.capitalize()}", ""]
+        for name, *cells in rows:
+            padded = [name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]
+            lines.append(f"| {' | '.join(padded)} |")
+    notes = [f"{method}: not applicable, since {why}." for method, why in report["not_applicable"].items()]
+    notes += [f"{_text(name)} is not scored: {_text(why)}." for name, why in report["skipped"].items()]
+    notes += [
+        f"{_text(name)}, {method}: {why}"
+        for name, day in report["recordings"].items()
+        for method, why in day["refused"].items()
+    ]
+    return "\n".join([*lines, "", *(f"- {note}" for note in notes + report["warnings"])]).rstrip() + "\n"
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"
+
+
+def _text(name: str) -> str:
+    """A file's name stays text in Markdown."""
+    return re.sub(r"[\\|<>\[\]*`]", r"\\\g<0>", " ".join(name.split()))

@@ -1,0 +1,49 @@
+"""What evaluating, bundling and importing all begin with: a folder to fill, a decoder, a progress bar."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from cortexserve.errors import InputError
+from models.emg.decoder import Decoder
+from models.emg.decoders.loading import KINDS, DecoderModel, TrainedDecoder, load_decoder, load_model
+
+
+def check_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists already and is not an empty folder: choose another --out.")
+
+
+def load_with_model(source: str, device: torch.device) -> tuple[Decoder, DecoderModel | None]:
+    """The decoder as the service loads it, and the checkpoint behind it if it has one."""
+    if source == "linear" or (source in KINDS and not Path(source).exists()):
+        return load_decoder(source, device), None
+    model = load_model(source)
+    return TrainedDecoder(model, device), model
+
+
+@contextmanager
+def decoding_progress() -> Iterator[tuple[Callable[[str, int | None], None], Callable[[int], None]]]:
+    """Yields one function that starts a stage of so many bins, and one that counts bins as decoded.
+
+    A log file gets one line a stage.
+    """
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    with Progress(
+        *columns, TimeElapsedColumn(), console=console, disable=not console.is_terminal, transient=True
+    ) as bar:
+
+        def announce(stage: str, bins: int | None) -> None:
+            if bar.disable and stage not in [task.description for task in bar.tasks]:
+                console.out(stage, highlight=False)
+            for task in bar.task_ids:
+                bar.remove_task(task)
+            bar.add_task(stage, total=bins)
+
+        bar.add_task("Decoding", total=None)
+        yield announce, lambda bins: bar.advance(bar.task_ids[0], bins)

@@ -1,0 +1,130 @@
+"""Any of our decoders behind FALCON's interface, and FALCON's own evaluator run on it."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+from falcon_challenge.config import FalconConfig, FalconTask
+from falcon_challenge.interface import BCIDecoder
+
+from cortexserve.counts import as_counts
+from cortexserve.errors import InputError
+from models.devices import choose_device
+from models.emg.decoder import Calibration
+from models.emg.decoding import check_width, decode_batch
+from training.falcon.bundle import M1_DAYS, day_of, read_bundle
+
+DANDISET = "000941"
+
+
+class CortexFMFalconDecoder(BCIDecoder):
+    """Decodes each row of a batch with its own state and the calibration of its own day."""
+
+    def __init__(
+        self,
+        bundle: str | Path,
+        task_config: FalconConfig | None = None,
+        batch_size: int = 4,
+        device: str = "auto",
+    ) -> None:
+        task_config = task_config or FalconConfig(task=FalconTask.m1)
+        if task_config.task != FalconTask.m1:
+            raise InputError("This decoder is for FALCON M1: give FalconConfig(task=FalconTask.m1).")
+        super().__init__(task_config, batch_size)
+        self.decoder, self.calibrations = read_bundle(Path(bundle), choose_device(device))
+        self._days: list[Calibration] = []
+        self._states: list[np.ndarray] = []
+
+    def calibration_for(self, tag: str | Path) -> Calibration:
+        day = day_of(tag)
+        if day not in self.calibrations:
+            raise InputError(
+                f"The bundle has no calibration for {day}, only for {', '.join(self.calibrations)}. "
+                "Bundle again with that day's calibration file.",
+                "unknown_day",
+            )
+        return self.calibrations[day]
+
+    def reset(self, dataset_tags: Sequence[str | Path] = ()) -> None:
+        """Start afresh on these files or dates, one for each row of the batch."""
+        self._days = []  # a refused reset must not leave the previous days in force
+        self._days = [self.calibration_for(tag) for tag in dataset_tags]
+        self._states = [self.decoder.start(day.layout) for day in self._days]
+        if self._days:
+            # FALCON's files hold the muscles in alphabetical order, whatever the checkpoint's is.
+            self._muscles = np.argsort([name.casefold() for name in self._days[0].layout.muscles])
+
+    def predict(self, neural_observations: np.ndarray) -> np.ndarray:
+        """One bin of counts (rows, units) to a new array of EMG (rows, muscles)."""
+        counts = as_counts(neural_observations)
+        if len(counts) != len(self._days):
+            raise InputError(f"Call reset with one tag for each of the {len(counts)} rows before predict.")
+        check_width(self._days[0], counts)
+        results = decode_batch(self.decoder, self._days, self._states, list(counts[:, None]))
+        self._states = [state for state, _ in results]
+        return np.concatenate([emg for _, emg in results])[:, self._muscles]
+
+    def on_done(self, dones: np.ndarray) -> None:
+        """M1 is decoded continuously, so the end of a trial changes nothing."""
+
+
+def run_evaluator(
+    decoder: CortexFMFalconDecoder, data: Path, phase: str, remote: bool = False
+) -> dict[str, float]:
+    """FALCON's metrics for a phase. A remote run writes its predictions to $PREDICTION_PATH and has none.
+
+    `data` is the dandiset, or the folder that holds it as `m1` or `000941`.
+    """
+    from falcon_challenge.evaluator import FalconEvaluator  # sets up the root logger
+
+    folder = _phase_folder(data, phase)
+    _check_days(decoder, sorted(folder.glob("*val*.nwb")), phase)
+    if remote and not os.environ.get("PREDICTION_PATH"):
+        raise InputError("A remote run needs PREDICTION_PATH, which docker/falcon.Dockerfile sets.")
+    # The evaluator takes its paths from the environment alone, and unpickles the files that it writes.
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "m1", "eval" if phase == "test" else phase)
+        link.parent.mkdir()
+        link.symlink_to(folder.resolve())
+        paths = {
+            "EVAL_DATA_PATH": scratch,
+            "PREDICTION_PATH_LOCAL": f"{scratch}/prediction.pkl",
+            "GT_PATH": f"{scratch}/truth.pkl",
+        }
+        evaluator = FalconEvaluator(eval_remote=remote, split="m1", dataloader_workers=0)
+        with patch.dict(os.environ, paths), redirect_stdout(sys.stderr):
+            result = evaluator.evaluate(decoder, phase)
+    metrics = result["submission_result"][f"{phase}_split_m1"] if result else {}
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def _phase_folder(data: Path, phase: str) -> Path:
+    pattern = "eval" if phase == "test" else "*minival"
+    for root in (data / "m1", data / DANDISET, data):
+        for folder in sorted(root.glob(pattern)):
+            if any(folder.glob("*val*.nwb")):
+                return folder
+    remedy = (
+        "Only EvalAI has the test files." if phase == "test" else f"Give the folder {DANDISET} as --data."
+    )
+    raise InputError(f"{data} has no folder {pattern} with NWB files. {remedy}")
+
+
+def _check_days(decoder: CortexFMFalconDecoder, files: Sequence[Path], phase: str) -> None:
+    """Refuse at once what the evaluator would only fail on after decoding."""
+    for file in files:
+        decoder.calibration_for(file)
+    days = {day_of(file) for file in files}
+    groups = [name for name, group in M1_DAYS.items() if days & set(group)]
+    needed = {day for name in groups + ["held-out"] * (phase == "test") for day in M1_DAYS[name]}
+    if days != needed or len(files) != len(days):
+        raise InputError(
+            f"FALCON scores whole groups of M1's days, one file each. This phase has {len(files)} files of "
+            f"{', '.join(sorted(days))}, but needs {', '.join(sorted(needed)) or 'those of M1'}. "
+            "Score other recordings with python -m training.evaluate."
+        )

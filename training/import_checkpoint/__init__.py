@@ -1,0 +1,1 @@
+"""Converting other tools' checkpoints."""

@@ -1,0 +1,92 @@
+"""Convert someone else's .ckpt or .pt of CortexFM or Cortex, if it can reconstruct your data."""
+
+import argparse
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cortexserve.errors import InputError
+from training.core.options import read_config
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m training.import_checkpoint", description=__doc__)
+    add = parser.add_argument
+    add("source", metavar="FILE", help="a path, or hf://owner/repo[@revision]/file")
+    add("--model", choices=("cortexfm", "cortex"), required=True)
+    add(
+        "--data",
+        type=Path,
+        nargs="+",
+        required=True,
+        metavar="PATH",
+        help="recordings or a cohort to check on",
+    )
+    add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder for the checkpoint")
+    add("--config", metavar="FILE", help="sizes other than the card's: a JSON file or inline JSON")
+    add("--key-map", type=Path, metavar="FILE", help='JSON of {"our tensor": "their tensor"}, where needed')
+    add("--entry", metavar="NAME", help="the set of weights to take, if the file holds several")
+    add("--trained-on", type=Path, nargs="+", default=(), metavar="PATH", help="cortexfm: never score these")
+    add("--phenotype", type=Path, metavar="TABLE", help="cortex: diagnosis and site by subject")
+    add(
+        "--offsets",
+        choices=("all", "controls", "none"),
+        default="all",
+        help="cortex: whom site offsets are from",
+    )
+    add("--device", default="auto", help="auto (default), cpu or cuda[:n]")
+    options = parser.parse_args(arguments)
+    if options.trained_on if options.model == "cortex" else options.phenotype:
+        raise InputError("--trained-on is for cortexfm, and --phenotype for cortex.")
+    return options
+
+
+def read_key_map(path: Path | None) -> dict[str, str]:
+    try:
+        key_map = json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(key_map, dict) or not all(isinstance(value, str) for value in key_map.values()):
+        raise InputError(f'{path} must hold one JSON object of names: {{"our tensor": "their tensor"}}.')
+    return key_map
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse(arguments)
+    settings, key_map = read_config(options.config, {}), read_key_map(options.key_map)
+    # torch takes seconds to load, which --help and a mistyped option should not wait for.
+    from torch import nn
+
+    from models.devices import choose_device
+    from training.evaluate.setup import check_empty
+    from training.import_checkpoint.files import locate, read_tensors
+    from training.import_checkpoint.matching import match_tensors
+
+    check_empty(options.out)
+    device, path = choose_device(options.device), locate(options.source)
+    theirs = read_tensors(path, options.entry)
+
+    def fill(network: nn.Module) -> dict[str, Any]:
+        tensors, used = match_tensors(network.state_dict(), theirs, key_map)
+        network.load_state_dict(tensors, assign=True)
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return {"file": path.name, "sha256": digest, "key_map": used}
+
+    if options.model == "cortexfm":
+        from training.import_checkpoint.cortexfm import import_cortexfm
+
+        scores = import_cortexfm(fill, settings, options.data, options.trained_on, options.out, device)
+    else:
+        from training.import_checkpoint.cortex import import_cortex
+
+        scores = import_cortex(
+            fill, settings, options.data, options.phenotype, options.offsets, options.out, device
+        )
+    figures = (
+        f"{name} {value:.3f}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in scores.items()
+    )
+    print(f"Used all {len(theirs)} tensors and wrote {options.out}: {', '.join(figures)}.")

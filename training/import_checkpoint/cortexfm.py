@@ -1,0 +1,90 @@
+"""A foreign CortexFM as one of our checkpoints, once it has reconstructed the user's recordings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cortexserve.errors import CheckpointError
+from cortexserve.recording import Recording, read_recordings
+from models.emg.calibration.fitting import MIN_BINS
+from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
+from models.emg.decoders.loading import DecoderModel
+from models.emg.scores import r2
+from training.core.options import override
+from training.emg.card import decoder_card
+from training.emg.data import EmgData, layout_of
+from training.emg.provenance import fitted_entry
+from training.evaluate.days import OUTPUT_RANGE, labels
+from training.evaluate.masked import bits_per_spike, reconstruct_hidden
+
+# The output range comes from so short a start that the rest of each recording can still be scored.
+RANGE_SECONDS = 60.0
+# The check takes this many windows of each recording, in a few stretches spread through it.
+STRETCHES, WINDOWS_PER_STRETCH = 4, 16
+FEWEST_STRETCH_BINS = 1024
+
+
+def import_cortexfm(
+    fill: Callable[[nn.Module], dict[str, Any]],
+    settings: Mapping[str, Any],
+    data: Sequence[Path],
+    trained_on: Sequence[Path],
+    out: Path,
+    device: torch.device,
+) -> dict[str, Any]:
+    """`fill` loads the foreign weights into a network and says where they came from. Returns the scores."""
+    (sizes,) = override(settings, CortexFMSizes())
+    recordings = read_recordings(data, for_training=True)
+    layout = layout_of(recordings[0])
+    network = CortexFM(layout, sizes).eval()
+    origin = fill(network)
+
+    starts = EmgData(
+        [one[: max(MIN_BINS, round(RANGE_SECONDS / layout.bin_size_s))] for one in recordings], "none"
+    )
+    seen = read_recordings(trained_on, for_training=True) if trained_on else []
+    fitted = [fitted_entry(one) for one in seen]
+    training = {"recipe": "imported", "imported": origin, "recordings": fitted}
+    model = DecoderModel(
+        "cortexfm", layout, sizes, network, "none", starts.statistics, starts.emg_units, training
+    )
+
+    scores = _masked_scores(
+        model, recordings, max(FEWEST_STRETCH_BINS, sizes.window * WINDOWS_PER_STRETCH), device
+    )
+    if not all(score is not None and score > 0 for score in scores.values()):
+        figures = " and ".join(
+            f"{name} {'undefined' if s is None else f'{s:.3f}'}" for name, s in scores.items()
+        )
+        raise CheckpointError(
+            f"The model does not beat the mean at filling in hidden spikes and EMG: {figures}, where both "
+            "must be above 0. Nothing was written. Give recordings of the days that it was trained on, with "
+            "the same order of units and muscles and the same EMG scale; check heads and window in --config, "
+            "and any key map. Otherwise its forward pass is not the card's.",
+            "failed_check",
+        )
+    card = decoder_card(model, scores)  # before the starts join the list, since they are not training data
+    fitted += [entry | {"stage": OUTPUT_RANGE} for entry in starts.fitted_on]
+    model.save(out, scores, card)
+    return scores
+
+
+def _masked_scores(
+    model: DecoderModel, recordings: Sequence[Recording], stretch: int, device: torch.device
+) -> dict[str, float | None]:
+    """Each score against a recording's own means, averaged over the recordings."""
+    scores: dict[str, list[float | None]] = {"hidden_emg_r2": [], "hidden_bits_per_spike": []}
+    for recording in recordings:
+        firsts = range(0, max(1, len(recording) - stretch + 1), max(stretch, len(recording) // STRETCHES))
+        columns = []
+        for part in (recording[first : first + stretch] for first in firsts):
+            log_rates, emg = reconstruct_hidden(model, part.spikes.astype(np.float32), part, device)
+            columns.append((part.spikes[: len(emg)], log_rates, labels(part)[: len(emg)], emg))
+        counts, log_rates, truth, emg = (np.concatenate(column) for column in zip(*columns, strict=True))
+        scores["hidden_emg_r2"].append(r2(truth, emg) if np.isfinite(emg).all() else None)
+        scores["hidden_bits_per_spike"].append(bits_per_spike(counts, log_rates))
+    return {name: None if None in days else float(np.array(days).mean()) for name, days in scores.items()}

@@ -1,0 +1,1 @@
+"""Turning labs' files into recordings and cohorts."""
