@@ -1,58 +1,31 @@
-"""The `cortexserve` command."""
+"""Real-time EMG decoding and fMRI connectome analysis. For research only, never diagnosis."""
 
-import json
-import logging
 import sys
-from typing import Annotated, NoReturn
+from collections.abc import Sequence
 
-import typer
-
-from app.commands.brand import brand
-from app.commands.cohort import cohort
-from app.commands.replay import replay
-from app.commands.serve import serve
-from app.commands.simulate import simulate
+from app.commands import brand, cohort, replay, serve, simulate
 from cortexserve import __version__
-from cortexserve.errors import CortexServeError, InputError
+from cortexserve.commandline import Parser, run
 
-cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, simulate, replay, cohort, brand):
-    cli.command()(command)
+COMMANDS = {"serve": serve, "simulate": simulate, "replay": replay, "cohort": cohort, "brand": brand}
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"cortexserve {__version__}")
-        raise typer.Exit
-
-
-@cli.callback()
-def options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Real-time EMG decoding and fMRI connectome analysis. For research only, never diagnosis."""
+def dispatch(arguments: Sequence[str]) -> None:
+    """Each command is a module, with `add_options(parser)`, `run(options)` and its help as the docstring."""
+    parser = Parser("cortexserve", __doc__)
+    parser.add_argument("--version", action="version", version=f"cortexserve {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        module.add_options(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    name, *rest = arguments or ["--help"]
+    if name not in COMMANDS:
+        parser.parse_args([name])  # Shows the help or the version, or refuses.
+    # Only a command's own parser can take files on both sides of an option.
+    COMMANDS[name].run(commands.choices[name].parse_intermixed_args(rest))
 
 
 def main() -> None:
-    if logging.lastResort:
-        logging.lastResort.setFormatter(logging.Formatter("warning: %(message)s"))
-    try:
-        sys.exit(cli(sys.argv[1:] or ["--help"], "cortexserve", standalone_mode=False))
-    except typer.TyperException as error:
-        _fail(InputError(f"{error.format_message()} (see --help)", "usage"), error.exit_code)
-    except CortexServeError as error:
-        _fail(error)
-    except OSError as error:
-        _fail(CortexServeError(str(error), "os_error"))
-
-
-def _fail(error: CortexServeError, status: int = 1) -> NoReturn:
-    if "--json" in sys.argv:
-        print(json.dumps(error.as_json(), default=str))
-    print("error:", *error.detail.split(), file=sys.stderr)
-    sys.exit(status)
+    run(lambda: dispatch(sys.argv[1:]))
 
 
 if __name__ == "__main__":

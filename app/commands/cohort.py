@@ -1,14 +1,15 @@
-"""`cortexserve cohort`."""
+"""QC, subtypes, scores and top edges of a cohort, as TSV tables and an HTML report. Research only."""
 
+import json
 import re
 import sys
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Option, echo
-
+from cortexserve.commandline import Parser, between, progress_bar
 from cortexserve.errors import CortexServeError, InputError
 from cortexserve.files import replacing
 
@@ -19,61 +20,63 @@ REPORT, SUMMARY = "report.html", "summary.json"
 MOST_LISTED = 20
 
 
-def cohort(
-    files: Annotated[list[Path], Argument(help="Connectome files, folders of them, or a cohort .npz.")],
-    out: Annotated[Path, Option(help="The folder for the tables and the report.")],
-    phenotype: Annotated[Path | None, Option(help="A table of ids with diagnosis, site, age, sex.")] = None,
-    connectome: Annotated[
-        str | None,
-        Option(
-            "--checkpoint",
-            "--connectome",
-            help="A checkpoint folder, hf://owner/repo or networks. By default tangent is fitted on FILES.",
-        ),
-    ] = None,
-    offsets: Annotated[
-        str | None,
-        Option(
-            help="Whom site offsets are estimated from: all (default), controls, or none (with a checkpoint)."
-        ),
-    ] = None,
-    values: Annotated[str | None, Option(help="r or z, where the files do not show it.")] = None,
-    order: Annotated[str, Option(help="auto, upper, lower, upper-17 or lower-17.")] = "auto",
-    atlas_image: Annotated[Path | None, Option(help="For images. By default nilearn downloads one.")] = None,
-    tr: Annotated[float | None, Option(help="For images: seconds between volumes.")] = None,
-    confounds: Annotated[bool, Option(help="For images: regress the confounds beside them.")] = True,
-    device: Annotated[str, Option(help="For a cortex checkpoint: auto, cpu or cuda:N.")] = "auto",
-    seed: Annotated[int, Option(min=0, max=2**32 - 1)] = 0,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results in --out.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
-) -> None:
-    """QC, subtypes, scores and top edges of a cohort, as TSV tables and an HTML report. Research only."""
+def add_options(parser: Parser) -> None:
+    add = parser.add_argument
+    parser.add_paths("files", "connectome files, folders of them, or a cohort .npz")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder for the tables and the report")
+    add("--phenotype", type=Path, metavar="TABLE", help="a table of ids with diagnosis, site, age and sex")
+    add(
+        "--checkpoint",
+        "--connectome",
+        help="a checkpoint folder, hf://owner/repo or networks; by default tangent is fitted on the files",
+    )
+    add(
+        "--offsets",
+        choices=("all", "controls", "none"),
+        help="whom site offsets are estimated from: all by default; none needs a checkpoint",
+    )
+    add("--values", help="r or z, where the files do not show it")
+    add("--order", default="auto", help="auto (default), upper, lower, upper-17 or lower-17")
+    add("--atlas-image", type=Path, metavar="NIFTI", help="for images; by default nilearn downloads one")
+    add("--tr", type=float, metavar="SECONDS", help="for images: the time between volumes")
+    add(
+        "--confounds",
+        action=BooleanOptionalAction,
+        default=True,
+        help="for images: regress those beside them",
+    )
+    add("--seed", type=between(0, 2**32 - 1), default=0)
+    parser.add_device()
+    parser.add_flag("--overwrite", "replace earlier results in --out")
+    parser.add_json()
+
+
+def run(options: Namespace) -> None:
     import msgspec
-    from rich.console import Console
-    from rich.progress import Progress
 
     from app.report.analysis import analyse
     from app.report.inputs import ReaderOptions, read_inputs
     from app.report.tables import TABLES, summary
     from cortexserve.connectomes.phenotype import read_phenotype
     from models.connectome.loading import load_connectome_model
-    from models.connectome.offsets import OFFSETS
     from models.devices import choose_device
 
+    files, out, phenotype, overwrite = options.files, options.out, options.phenotype, options.overwrite
     outputs = [out / name for name in (*TABLES, SUMMARY, REPORT)]
     tables = [phenotype] if phenotype else []
-    if offsets not in (None, *OFFSETS):
-        raise InputError(f"--offsets must be one of {', '.join(OFFSETS)}.")
     _check_outputs(outputs, [*files, *tables], overwrite)
     table = read_phenotype(phenotype) if phenotype else None
-    model = load_connectome_model(connectome, choose_device(device)) if connectome else None
+    model = (
+        load_connectome_model(options.checkpoint, choose_device(options.device))
+        if options.checkpoint
+        else None
+    )
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress_bar() as bar:
         task = bar.add_task("Reading")
 
         def progress(stage: str, done: int, total: int) -> None:
-            if not console.is_terminal and stage != bar.tasks[0].description:
+            if bar.disable and stage != bar.tasks[0].description:
                 print(f"{stage}...", file=sys.stderr)
             # An unfinished step more keeps the bar from stopping its clock at the end of a stage.
             bar.update(task, description=stage, completed=done, total=total + (done == total))
@@ -82,7 +85,9 @@ def cohort(
             inputs = read_inputs(
                 files,
                 table,
-                ReaderOptions(values, order, tr, confounds, atlas_image),
+                ReaderOptions(
+                    options.values, options.order, options.tr, options.confounds, options.atlas_image
+                ),
                 model.atlas if model else None,
                 exclude=[*tables, *outputs],
                 progress=lambda done, total: progress("Reading", done, total),
@@ -90,13 +95,17 @@ def cohort(
         except CortexServeError as error:
             raise type(error)(_as_flags(error.detail), error.code) from error
         inputs.unreadable = {name: _as_flags(reason) for name, reason in inputs.unreadable.items()}
-        results = analyse(inputs, model, offsets=offsets, seed=seed, progress=progress)
+        results = analyse(inputs, model, offsets=options.offsets, seed=options.seed, progress=progress)
         progress("Writing", 0, 1)
         found = summary(results) | {"report": str(out / REPORT)}
         text = msgspec.json.format(msgspec.json.encode(found)).decode()
         _check_outputs(outputs, [], overwrite)  # Another run may have finished meanwhile.
         _write(out, results, text)
-    echo(text.encode() if as_json else "\n".join(map(_printable, _describe(found))))
+    print(
+        json.dumps(json.loads(text), indent=2)
+        if options.json
+        else "\n".join(map(_printable, _describe(found)))
+    )
 
 
 def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
@@ -157,7 +166,5 @@ def _as_flags(message: str) -> str:
 
 
 def _printable(line: str) -> str:
-    """A name may hold a terminal's control codes, or letters that it cannot show."""
-    encoding = sys.stdout.encoding or "utf-8"
-    line = line.encode(encoding, "replace").decode(encoding)
+    """A name may hold a terminal's control codes."""
     return "".join(character if character.isprintable() else "?" for character in line)

@@ -1,14 +1,13 @@
-"""`cortexserve replay`."""
+"""Calibrate on the start of a recording, stream the rest bin by bin, and score it."""
 
 import json
 import logging
+from argparse import BooleanOptionalAction, Namespace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Option
-
-from app.commands.output import JsonFlag, UrlOption
+from cortexserve.commandline import Parser
 from cortexserve.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,39 +16,42 @@ if TYPE_CHECKING:
 FILES = ("predictions.npz", "emg.png", "summary.json")
 
 
-def replay(
-    recording: Annotated[Path, Argument(help="A .npz, .nwb or .zarr recording.")],
-    calibration_s: Annotated[float, Option(help="Calibrate on this many seconds from the start.")] = 60.0,
-    labels: Annotated[bool, Option(help="Calibrate on the EMG too, not on the spikes alone.")] = True,
-    seconds: Annotated[float | None, Option(help="Stream only this much of the rest.")] = None,
-    real_time: Annotated[bool, Option("--real-time", help="Stream at real speed, not flat out.")] = False,
-    out: Annotated[Path | None, Option(help="The folder to write; a new NAME-replay by default.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results in --out.")] = False,
-    url: UrlOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Calibrate on the start of a recording, stream the rest bin by bin, and score it."""
+def add_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("recording", type=Path, metavar="RECORDING", help="a .npz, .nwb or .zarr recording")
+    add("--calibration-s", type=float, default=60.0, help="calibrate on so many seconds from the start (60)")
+    add("--labels", action=BooleanOptionalAction, default=True, help="calibrate on the EMG too (default)")
+    add("--seconds", type=float, help="stream only this much of the rest")
+    parser.add_flag("--real-time", "stream at real speed, not flat out")
+    add("--out", type=Path, help="the folder to write; a new NAME-replay by default")
+    parser.add_flag("--overwrite", "replace earlier results in --out")
+    parser.add_url()
+    parser.add_json()
+
+
+def run(options: Namespace) -> None:
     from app.commands.replay_results import save_results, summarise
     from app.commands.replay_run import run_replay
     from cortexserve import Client
     from cortexserve.client.transport import check_seconds
     from cortexserve.recording import read_recording
 
+    recording, calibration_s, seconds = options.recording, options.calibration_s, options.seconds
     check_seconds(**{"--calibration-s": calibration_s, "--seconds": 1 if seconds is None else seconds})
-    out = _choose_folder(out, recording, overwrite)
-    with Client(url, retry_s=5) as client:
+    out = _choose_folder(options.out, recording, options.overwrite)
+    with Client(options.url, retry_s=5) as client:
         decoder = client.models()["decoder"]
-        if decoder["needs_calibration"] and not labels:
+        if decoder["needs_calibration"] and not options.labels:
             raise InputError(f"{decoder['name']} has no weights, so it needs the EMG: leave out --no-labels.")
         if "warning" in decoder:
             logging.getLogger("cortexserve").warning(decoder["warning"])
         # Only NWB holds the spike times, to bin at the size that a checkpoint takes.
         bin_size_s = decoder.get("bin_size_s") if recording.suffix.lower() == ".nwb" else None
         start, rest = _split(read_recording(recording, bin_size_s=bin_size_s), calibration_s, seconds)
-        run = run_replay(client, start, rest, labels, real_time)
-    summary = {"recording": str(recording), "decoder": decoder["name"], **summarise(run), "out": str(out)}
-    save_results([out / name for name in FILES], run, summary)
-    if as_json:
+        replay = run_replay(client, start, rest, options.labels, options.real_time)
+    summary = {"recording": str(recording), "decoder": decoder["name"], **summarise(replay), "out": str(out)}
+    save_results([out / name for name in FILES], replay, summary)
+    if options.json:
         print(json.dumps(summary))
     else:
         _show(summary)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.commands.output import progress
 from cortexserve.client import CalibrationReport, Client, Session
+from cortexserve.commandline import progress
 from cortexserve.errors import CortexServeError
 from cortexserve.recording import Recording
 

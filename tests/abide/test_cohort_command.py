@@ -3,21 +3,21 @@ import csv
 import io
 import json
 import threading
+from contextlib import redirect_stdout
 from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
 import pytest
-import typer
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.image import imread
 from sklearn.metrics import roc_auc_score
-from typer.testing import CliRunner
 
-from app.commands.cohort import cohort as command
+from app.cli import dispatch
 from app.report import tables
+from cortexserve import commandline
 from cortexserve.atlas import schaefer100
 from cortexserve.cohort import write_cohort
 from cortexserve.errors import InputError
@@ -30,12 +30,11 @@ from tests.support.abide import answer, as_csv, as_npz, post, r_matrix, refusal,
 
 FORMULA, MARKUP = "=1+1", "<b onclick=x>$\\bad{&"
 
-cli = typer.Typer()
-cli.command()(command)
-
 
 def run(*arguments):
-    return CliRunner().invoke(cli, [str(argument) for argument in arguments], catch_exceptions=False).stdout
+    with redirect_stdout(io.StringIO()) as printed:
+        dispatch(["cohort", *map(str, arguments)])
+    return printed.getvalue()
 
 
 def run_on(cohort, folder, *flags):
@@ -251,7 +250,9 @@ def test_names_that_a_terminal_cannot_show_are_printed_safely(tmp_path, unseen):
     np.save(tmp_path / "b.npy", unseen.vectors[1])
     (tmp_path / "people.csv").write_text("id,dx\na,ASD\nb,ADHD\n赶沟痹璃\x1b[2J,ASD\n", "utf-8")
     arguments = [str(tmp_path), "--phenotype", str(tmp_path / "people.csv"), "--out", str(tmp_path / "out")]
-    printed = CliRunner("cp1252").invoke(cli, arguments, catch_exceptions=False).stdout
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)) as pipe:
+        commandline.run(lambda: dispatch(["cohort", *arguments]))
+    printed = pipe.buffer.getvalue().decode("cp1252")
     assert "?????[2J" in printed and "no diagnosis of ASD or control: 1 of 2" in printed
 
 

@@ -14,9 +14,12 @@ def run(monkeypatch, capsys, tmp_path):
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["cortexserve", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
+        status = 0
+        try:
             cli.main()
+        except SystemExit as stop:
+            status = stop.code
         out, err = capsys.readouterr()
-        return SimpleNamespace(status=caught.value.code or 0, out=out, err=err)
+        return SimpleNamespace(status=status, out=out, err=err)
 
     return run

@@ -32,8 +32,10 @@ def test_the_command_starts_light():
     ("arguments", "status", "words"),
     [
         (["simulat"], 2, "simulate"),
-        (["simulate"], 2, "Missing"),
+        (["simulate"], 2, "FOLDER"),
         (["simulate", "x", "--days", "many"], 2, "--days"),
+        (["simulate", "x", "--units", 0], 2, "from 1 to 1024"),
+        (["simulate", "x", "--day", 1], 2, "--day"),
         (["simulate", "x", "--seconds", "nan"], 1, "at least one bin"),
         (["simulate", "x", "--seconds", "1e9"], 1, "--seconds"),
         (["simulate", "x", "--days", 0, "--subjects", 0], 1, "nothing to write"),
@@ -51,6 +53,13 @@ def test_errors_take_one_line(run, arguments, status, words):
     assert (result.status, result.out) == (status, "")
     assert result.err.startswith("error: ") and result.err.count("\n") == 1 and words in result.err
     assert words in json.loads(run(*arguments, "--json").out)["detail"]
+
+
+def test_files_may_be_patterns_and_stand_on_both_sides_of_an_option(run, monkeypatch):
+    for name in ("b.csv", "a.csv", "c[1].txt", "c1.txt"):
+        Path(name).touch()
+    monkeypatch.setattr("app.commands.cohort.run", lambda options: print(*options.files))
+    assert run("cohort", "*.csv", "--out", "x", "c[1].txt", "*.mat").out == "a.csv b.csv c[1].txt *.mat\n"
 
 
 def test_simulate_writes_days_and_a_cohort_and_overwrites_nothing(run):

@@ -5,9 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 from starlette.testclient import TestClient, WebSocketDenialResponse
-from typer.testing import CliRunner
 
-from app.cli import cli
+from app.cli import dispatch
 from app.http import launcher as server
 from app.main import create_app
 from app.settings import Settings, read_settings
@@ -60,24 +59,30 @@ def started(monkeypatch):
 
 
 def test_it_binds_to_loopback_by_default(started):
-    assert CliRunner().invoke(cli, ["serve"]).exit_code == 0
+    dispatch(["serve"])
     assert started == [("127.0.0.1", 8000)]
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "0", "192.0.2.7", "rig.example", "localhost.example"])
-def test_any_other_address_needs_a_key_or_a_proxy(started, host):
+def test_any_other_address_needs_a_key_or_a_proxy(started, host, monkeypatch):
     command = ["serve", "--host", host]
-    for environment in ({}, {"CORTEXSERVE_API_KEY": ""}, {"CORTEXSERVE_API_KEY": " \n"}):
-        error = CliRunner().invoke(cli, command, env=environment).exception
-        assert isinstance(error, InputError) and "CORTEXSERVE_API_KEY" in error.detail
+    for key in ("", " \n"):
+        monkeypatch.setenv("CORTEXSERVE_API_KEY", key)
+        with pytest.raises(InputError, match="CORTEXSERVE_API_KEY"):
+            dispatch(command)
+    monkeypatch.delenv("CORTEXSERVE_API_KEY")
+    with pytest.raises(InputError, match="CORTEXSERVE_API_KEY"):
+        dispatch(command)
     assert started == []
-    CliRunner().invoke(cli, command, env={"CORTEXSERVE_API_KEY": KEY})
-    CliRunner().invoke(cli, [*command, "--proxy-authenticates"])
+    dispatch([*command, "--proxy-authenticates"])
+    monkeypatch.setenv("CORTEXSERVE_API_KEY", KEY)
+    dispatch(command)
     assert started == [(host, 8000)] * 2
 
 
 def test_there_is_no_workers_option(started):
-    assert CliRunner().invoke(cli, ["serve", "--workers", "2"]).exit_code == 2
+    with pytest.raises(InputError, match="--workers"):
+        dispatch(["serve", "--workers", "2"])
     assert started == []
 
 

@@ -39,9 +39,9 @@ def _serve(arguments, log, prepare):
     os.dup2(output, 2)
     if prepare:
         prepare()
-    from app.cli import cli
+    from app.cli import dispatch
 
-    cli(arguments)
+    dispatch(arguments)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from app.commands.cohort import cohort
+from app.cli import dispatch
 from tests.support.connectome_files import r_matrix, series_of, true_z, write_table, write_xcpd_run
 from tests.support.decoders import day, tiny_checkpoint
 from tests.support.service import calibration_body, served
@@ -360,7 +360,7 @@ def test_a_pipeline_folder_gives_the_commands_report(page, tmp_path, how):
     expect(page.locator("#chosen-count")).to_contain_text("33 files")
     expect(page.locator("#passed-over")).to_contain_text("126 files")
     expect(report_of(page)).to_contain_text("sub-2")
-    cohort([folder], tmp_path / "out", device="cpu")
+    dispatch(["cohort", str(folder), "--out", str(tmp_path / "out"), "--device", "cpu"])
     assert downloaded(page) == (tmp_path / "out" / "report.html").read_text("utf-8")
 
 
