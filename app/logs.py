@@ -53,7 +53,7 @@ def configure_logs(whole_process: bool = False) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     handler.addFilter(Repeats())
-    for name in ("app", "uvicorn") if whole_process else ("app",):
+    for name in ("app", "models", "uvicorn") if whole_process else ("app", "models"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)

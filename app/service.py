@@ -14,6 +14,7 @@ from app import metrics
 from app.decoding.runner import Runner
 from app.decoding.scheduler import Lane, LoopWatch
 from app.decoding.sessions import Decoding
+from app.http.gate import Memory
 from app.settings import Settings
 from app.store.database import Store
 from models.connectome.loading import load_connectome_model
@@ -34,7 +35,7 @@ class Service:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.memory = settings, Memory()
         device = choose_device(settings.device)
         decoder = load_decoder(settings.decoder, device)
         self.connectome = load_connectome_model(settings.connectome, device)

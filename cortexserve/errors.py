@@ -1,25 +1,64 @@
 """One exception tree for the client, the service and the commands."""
 
+from collections.abc import Callable
 from typing import Any
+
+Spelling = Callable[[str, Any], str]
+
+
+def as_keyword(option: str, value: Any) -> str:
+    """An option as Python takes it. A value in capitals stands for one of the user's own."""
+    return f"{option}={value if str(value).isupper() else repr(value)}"
+
+
+def as_parameter(option: str, value: Any) -> str:
+    """An option as a query or a form takes it."""
+    return f"{option}={str(value).lower() if isinstance(value, bool) else value}"
+
+
+def as_flag(option: str, value: Any) -> str:
+    """An option as a command takes it."""
+    name = option.replace("_", "-")
+    return f"--{name}" if value is True else f"--no-{name}" if value is False else f"--{name} {value}"
 
 
 class CortexServeError(Exception):
-    """A failure with a stable `code` and a `detail` that names the cause and the remedy.
+    """A failure with a stable `code`, and a `detail` that names the cause and the remedy.
 
-    `fields` are further facts for programs, such as `expected`. The service answers with `status`.
+    If setting an `option` to a `value` settles it, `text` stops just short of that, as in "Calibrate again,
+    or pass", and each interface ends the sentence in its own spelling. `fields` are further facts for
+    programs, such as `expected`. The service answers with `status`.
     """
 
     code = "error"
     status = 500
 
-    def __init__(self, detail: str, code: str | None = None, **fields: Any) -> None:
-        super().__init__(detail)
-        self.detail = detail
-        self.code = code or self.code
-        self.fields = fields
+    def __init__(
+        self,
+        text: str,
+        code: str | None = None,
+        *,
+        option: str | None = None,
+        value: Any = True,
+        **fields: Any,
+    ) -> None:
+        super().__init__(text)
+        self.text, self.code, self.fields = text, code or self.code, fields
+        self.option, self.value = option, value
 
-    def as_json(self) -> dict[str, Any]:
-        return {"code": self.code, "detail": self.detail, **self.fields}
+    def worded(self, spell: Spelling) -> str:
+        return f"{self.text} {spell(self.option, self.value)}." if self.option else self.text
+
+    @property
+    def detail(self) -> str:
+        return self.worded(as_keyword)
+
+    def __str__(self) -> str:
+        return self.detail
+
+    def as_json(self, spell: Spelling = as_parameter) -> dict[str, Any]:
+        remedy = {"text": self.text, "option": self.option, "value": self.value} if self.option else {}
+        return {"code": self.code, "detail": self.worded(spell), **remedy, **self.fields}
 
 
 class InputError(CortexServeError):
@@ -88,3 +127,19 @@ class TrainingError(CortexServeError):
     """A training run cannot start or go on."""
 
     code = "training_failed"
+
+
+def from_json(status: int, fields: dict[str, Any]) -> CortexServeError:
+    """The inverse of `as_json`, for an error that the service gave this status."""
+    fields = dict(fields)
+    detail = fields.pop("detail")
+    return class_of(status)(fields.pop("text", detail), fields.pop("code"), **fields)
+
+
+def class_of(status: int) -> type[CortexServeError]:
+    if status in (502, 504):  # a proxy's words for a service that is away
+        return UnavailableError
+    for kind in CortexServeError.__subclasses__():
+        if kind.status == status != CortexServeError.status:
+            return kind
+    return InputError if 400 <= status < 500 else CortexServeError

@@ -1,67 +1,52 @@
-"""The first thing that a request meets: access, body limits, errors as JSON, and a short cut for bins."""
+"""The first and the last thing that a request meets: access, the limits on memory, and errors as JSON."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from app.http.access import check_access
-from app.http.bodies import BINARY_TYPES, error_response, too_large
-from app.metrics import count_refusal
+from app.http.errors import counted, error_response
 from app.settings import Settings
-from cortexserve.errors import CortexServeError, InputError, OverloadedError, UnavailableError
+from cortexserve.errors import InputError, OverloadedError, UnavailableError
 from cortexserve.wire import limits
+from cortexserve.wire.frames import NPY_TYPE
 
-logger = logging.getLogger(__name__)
+BINARY_TYPES = (NPY_TYPE.encode(), b"application/octet-stream", b"multipart/form-data")
+# A long answer goes out in pieces, so that live bins get through and a reader that has stopped shows.
+PIECE_BYTES = 2**17
 
-# A client that vanishes during an upload must not keep its share of the bytes in flight.
-STALLED_UPLOAD_S = 60
+
+class Memory:
+    """The bytes of the bodies that have come in, and of the answers that have not yet gone out."""
+
+    def __init__(self) -> None:
+        self.held = 0
+
+    def require_room(self) -> None:
+        if self.held > limits.BYTES_IN_FLIGHT:
+            raise OverloadedError("Too many large requests are under way: try again shortly.")
 
 
 class Gate:
-    """`decode` answers `POST /decode` from here, since FastAPI's routing takes longer than decoding a bin."""
-
-    def __init__(
-        self, app: ASGIApp, settings: Settings, decode: Callable[[Request], Awaitable[Response]]
-    ) -> None:
-        self._app, self._settings, self._decode = app, settings, decode
-        self._bytes_in_flight = 0
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
-        received, unfinished = 0, False
-
-        async def receive_within_limits() -> Message:
-            nonlocal received, unfinished
-            message = await (_receive_more(receive) if unfinished else receive())
-            size, unfinished = len(message.get("body", b"")), message.get("more_body", False)
-            received += size
-            self._bytes_in_flight += size
-            if received > limit:
-                raise too_large(limit)
-            if received > limits.MIB and self._bytes_in_flight > limits.BYTES_IN_FLIGHT:
-                raise OverloadedError("Too many large requests are under way: try again shortly.")
-            return message
-
+        transfer = _Transfer(scope["app"].state.service.memory, receive, send)
         try:
             check_access(self._settings, scope, headers)
             if scope["type"] == "websocket":
                 return await self._app(scope, receive, send)
-            binary = headers.get(b"content-type", b"").lower().startswith(BINARY_TYPES)
-            limit = limits.BINARY_BYTES if binary else limits.JSON_BYTES
-            if int(headers.get(b"content-length", 0)) > limit:
-                raise too_large(limit)
-            if scope["path"] == "/decode" and scope["method"] == "POST":
-                response = await self._decode(Request(scope, receive_within_limits))
-                return await response(scope, receive, send)
-            return await self._app(scope, receive_within_limits, send)
+            if headers.get(b"content-type", b"").lower().startswith(BINARY_TYPES):
+                transfer.limit = limits.BINARY_BYTES
+            limits.check_body(int(headers.get(b"content-length", 0)), transfer.limit)
+            return await self._app(scope, transfer.receive, transfer.send)
         except ClientDisconnect:
             return None
         except asyncio.CancelledError:
@@ -72,33 +57,62 @@ class Gate:
                     await error_response(late)(scope, receive, send)
             raise
         except Exception as error:
-            response = error_response(explain(error))
+            response = error_response(counted(error))
             if scope["type"] == "websocket":
                 return await WebSocket(scope, receive, send).send_denial_response(response)
             return await response(scope, receive, send)
         finally:
-            self._bytes_in_flight -= received
+            transfer.release()
 
 
-async def _receive_more(receive: Receive) -> Message:
-    try:
-        async with asyncio.timeout(STALLED_UPLOAD_S):
-            return await receive()
-    except TimeoutError:
-        stalled = InputError(f"The upload stalled for {STALLED_UPLOAD_S} s: send it again.", "stalled_upload")
-        stalled.status = 408
-        raise stalled from None
+class _Transfer:
+    """One request's bytes in both directions. A client that stalls must not keep its share of the memory."""
 
+    def __init__(self, memory: Memory, receive: Receive, send: Send) -> None:
+        self._memory, self._receive, self._send = memory, receive, send
+        self.limit, self._held, self._unfinished = limits.JSON_BYTES, 0, False
 
-def explain(error: Exception) -> CortexServeError:
-    """Count a refusal, and turn a fault of ours into an error that says where to look."""
-    if isinstance(error, MemoryError):
-        logger.error("out of memory", exc_info=error)
-        error = OverloadedError("The service lacks the memory for this request now: split it, or try later.")
-    elif not isinstance(error, CortexServeError):
-        logger.error("request failed", exc_info=error)
-        error = CortexServeError(
-            "The service failed on this request; its log has the cause.", "internal_error"
-        )
-    count_refusal(error.code)
-    return error
+    async def receive(self) -> Message:
+        message = await (self._receive_more() if self._unfinished else self._receive())
+        self._unfinished = message.get("more_body", False)
+        if size := len(message.get("body", b"")):
+            self._hold(size)
+            if self._held > limits.MIB:
+                limits.check_body(self._held, self.limit)
+                self._memory.require_room()
+        return message
+
+    async def _receive_more(self) -> Message:
+        try:
+            async with asyncio.timeout(limits.STALLED_UPLOAD_S):
+                return await self._receive()
+        except TimeoutError:
+            stalled = InputError(
+                f"The upload stalled for {limits.STALLED_UPLOAD_S} s: send it again.", "stalled_upload"
+            )
+            stalled.status = 408
+            raise stalled from None
+
+    async def send(self, message: Message) -> None:
+        body = message.get("body", b"")
+        if len(body) <= PIECE_BYTES:
+            return await self._send(message)
+        self._hold(len(body))
+        try:
+            for first in range(0, len(body), PIECE_BYTES):
+                piece = {"body": bytes(body[first : first + PIECE_BYTES]), "more_body": True}
+                async with asyncio.timeout(limits.STALLED_ANSWER_S):
+                    await self._send({**message, **piece})
+                await asyncio.sleep(0)
+            async with asyncio.timeout(limits.STALLED_ANSWER_S):
+                await self._send({**message, "body": b""})
+        except TimeoutError:
+            counted(UnavailableError("The answer was not read.", "stalled_answer"))
+            raise ClientDisconnect from None
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self._memory.held += size
+
+    def release(self) -> None:
+        self._memory.held -= self._held

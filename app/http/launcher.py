@@ -12,7 +12,7 @@ from types import FrameType
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from app.http.gate import explain
+from app.http.errors import counted
 from app.logs import configure_logs
 from app.main import create_app
 from app.service import Service
@@ -50,7 +50,7 @@ class _Http(HttpToolsProtocol):
         super().on_headers_complete()
 
     def send_400_response(self, msg: str) -> None:
-        body = json.dumps(explain(InputError(msg, "invalid_http")).as_json())
+        body = json.dumps(counted(InputError(msg, "invalid_http")).as_json())
         head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
         self.transport.write(f"HTTP/1.1 400 Bad Request\r\n{head}\r\n\r\n{body}".encode())
         self.transport.close()

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
 
 from cortexserve.wire.frames import NPY_TYPE
 
@@ -56,6 +57,13 @@ def documented(answer: Any, body: Any = None, query: Any = None, npy: bool = Fal
     return extra
 
 
+def takes(model: type[BaseModel], npy: bool = False) -> dict[str, Any]:
+    """The `openapi_extra` of a route that leaves the parsing of its body to a worker."""
+    schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    content = {"application/json": {"schema": schema}} | ({NPY_TYPE: BINARY} if npy else {})
+    return {"requestBody": {"required": True, "content": content}}
+
+
 def add_examples(app: FastAPI, examples: Callable[[], Mapping[str, Any]]) -> None:
     """`examples` gives a JSON body for each POST path. It is called once the models are loaded."""
 
@@ -69,6 +77,8 @@ def add_examples(app: FastAPI, examples: Callable[[], Mapping[str, Any]]) -> Non
             for path in spec["paths"].values():
                 for operation in path.values():
                     operation["responses"].pop("422", None)  # FastAPI's own shape, which we never send
+                    for content in operation.get("requestBody", {}).get("content", {}).values():
+                        spec["components"]["schemas"] |= content["schema"].pop("$defs", {})
             app.openapi_schema = spec
         return app.openapi_schema
 

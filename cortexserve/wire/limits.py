@@ -1,4 +1,6 @@
-"""The service's fixed limits. docs/reliability.md lists them for users."""
+"""The service's fixed limits, which the client keeps to. docs/reliability.md lists them for users."""
+
+from cortexserve.errors import LimitError
 
 MIB = 2**20
 
@@ -39,4 +41,14 @@ WAITING_PER_SESSION = 256
 WAITING_IN_BACKGROUND = 256
 
 STALE_AFTER_S = 12 * 3600
+STALLED_UPLOAD_S = 60
+STALLED_ANSWER_S = 30
 SHUTDOWN_S = 10
+
+
+def check_body(size: int, limit: int) -> None:
+    if size > limit:
+        remedy = (
+            ", or send /decode and /abide a .npy body as application/x-npy" if limit == JSON_BYTES else ""
+        )
+        raise LimitError(f"The body is over the limit of {limit // MIB} MiB: split it{remedy}.")

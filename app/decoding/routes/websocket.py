@@ -11,7 +11,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from app.decoding.live import Answer
 from app.decoding.routes.queries import StreamQuery, read_query
-from app.http.gate import explain
+from app.http.errors import counted
 from app.service import Service, service_of
 from cortexserve.errors import InputError, LimitError, OverloadedError
 from cortexserve.wire import limits
@@ -68,7 +68,7 @@ class _Connection:
                 start, counts = unpack_frame(frame, "u1")
                 self._admit(start, len(frame))
             except (InputError, LimitError, OverloadedError) as error:
-                await self.tell("error", start=start, **explain(error).as_json())
+                await self.tell("error", start=start, **counted(error).as_json())
             else:
                 self._backlog.append((time.monotonic(), start, counts))
                 self._backlog_bytes += counts.size
@@ -99,7 +99,7 @@ class _Connection:
                 try:
                     answer = await decoding.decode(query.session_id, counts, start, over_gaps, query.reuse)
                 except Exception as error:
-                    await self.tell("error", start=start, **explain(error).as_json())
+                    await self.tell("error", start=start, **counted(error).as_json())
                 else:
                     await self._send(answer)
 
