@@ -82,21 +82,15 @@ def run_evaluator(
     """
     from falcon_challenge.evaluator import FalconEvaluator  # sets up the root logger
 
-    folder = _phase_folder(data, phase)
-    _check_days(decoder, sorted(folder.glob("*val*.nwb")), phase)
+    files = sorted(_phase_folder(data, phase).glob("*val*.nwb"))
+    _check_days(decoder, files, phase)
     if remote and not os.environ.get("PREDICTION_PATH"):
         raise InputError("A remote run needs PREDICTION_PATH, which docker/falcon.Dockerfile sets.")
-    # The evaluator takes its paths from the environment alone, and unpickles the files that it writes.
+    evaluator = FalconEvaluator(eval_remote=remote, split="m1", dataloader_workers=0)
+    evaluator.get_eval_files = lambda phase: files
+    # The evaluator takes these paths from the environment alone, and unpickles the files that it writes.
     with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch, "m1", "eval" if phase == "test" else phase)
-        link.parent.mkdir()
-        link.symlink_to(folder.resolve())
-        paths = {
-            "EVAL_DATA_PATH": scratch,
-            "PREDICTION_PATH_LOCAL": f"{scratch}/prediction.pkl",
-            "GT_PATH": f"{scratch}/truth.pkl",
-        }
-        evaluator = FalconEvaluator(eval_remote=remote, split="m1", dataloader_workers=0)
+        paths = {"PREDICTION_PATH_LOCAL": f"{scratch}/prediction.pkl", "GT_PATH": f"{scratch}/truth.pkl"}
         with patch.dict(os.environ, paths), redirect_stdout(sys.stderr):
             result = evaluator.evaluate(decoder, phase)
     metrics = result["submission_result"][f"{phase}_split_m1"] if result else {}
