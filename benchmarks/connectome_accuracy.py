@@ -16,13 +16,13 @@ from models.connectome.accuracy import auc, classification
 from models.connectome.clusters import covariates, find_clusters
 from models.connectome.duplicates import find_duplicates, flag_duplicates
 from models.connectome.findings import motion_effect, site_findings
+from models.connectome.fitting.offsets import site_rows
+from models.connectome.fitting.splits import fold_numbers
 from models.connectome.networks import Networks
-from models.connectome.offsets import site_rows
 from models.connectome.out_of_fold import out_of_fold
 from models.connectome.qc import assess
 from models.connectome.sites import estimate_site
-from models.connectome.splits import fold_numbers
-from models.connectome.tangent_fit import fit_tangent
+from models.connectome.tangent.fit import fit_tangent
 from models.devices import choose_device
 from tests.support import connectome as inject
 from training.abide import command as abide

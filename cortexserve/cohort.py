@@ -1,90 +1,20 @@
-"""A cohort: connectomes in one convention, with what is known about each scan."""
+"""Cohorts from files, and to the `.npz` that holds one."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cortexserve.connectomes.cohort import Cohort
+from cortexserve.connectomes.formats.arrays import VARIABLES
+from cortexserve.connectomes.formats.columns import role_of
+from cortexserve.connectomes.phenotype import describe_mismatches, join_phenotype, read_phenotype
+from cortexserve.connectomes.reader import read_connectomes
 from cortexserve.files import replacing
 
-
-def _unset() -> np.ndarray:
-    return np.empty(0)
-
-
-@dataclass
-class Cohort:
-    """One row for each scan. An id repeats where a subject has several scans.
-
-    `vectors` is float32 (scans, edges): Fisher z in `numpy.triu_indices(n, 1)` order, NaN for a missing edge.
-    `labels` is 1 for ASD and 0 for a control. What is unknown is NaN in an array of numbers, None in `sites`
-    and "" in a text column of `phenotype`, where `sex` is "M" or "F". Fields left out are filled as unknown.
-    """
-
-    ids: list[str]
-    vectors: np.ndarray
-    read_as: list[str] = field(default_factory=list)
-    flags: list[list[str]] = field(default_factory=list)
-    labels: np.ndarray = field(default_factory=_unset)
-    sites: list[str | None] = field(default_factory=list)
-    n_timepoints: np.ndarray = field(default_factory=_unset)
-    mean_fd: np.ndarray = field(default_factory=_unset)
-    phenotype: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        count = len(self.ids)
-        self.read_as = self.read_as or [""] * count
-        self.flags = self.flags or [[] for _ in range(count)]
-        self.sites = self.sites or [None] * count
-        for name in ("labels", "n_timepoints", "mean_fd"):
-            known = getattr(self, name)
-            setattr(self, name, np.asarray(known, float) if len(known) else np.full(count, np.nan))
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def take(self, indices: Any) -> "Cohort":
-        """A copy of the scans that `indices` picks: numbers, a mask or a slice."""
-        rows = np.arange(len(self))[indices]
-        return Cohort(
-            [self.ids[row] for row in rows],
-            self.vectors[rows],
-            [self.read_as[row] for row in rows],
-            [list(self.flags[row]) for row in rows],
-            self.labels[rows],
-            [self.sites[row] for row in rows],
-            self.n_timepoints[rows],
-            self.mean_fd[rows],
-            {name: column[rows] for name, column in self.phenotype.items()},
-        )
-
-
-def concatenate(cohorts: Sequence[Cohort]) -> Cohort:
-    """One cohort of all the scans. A phenotype column that some lack is unknown for those."""
-    if len(cohorts) == 1:
-        return cohorts[0]
-    names = dict.fromkeys(name for cohort in cohorts for name in cohort.phenotype)
-    return Cohort(
-        [name for cohort in cohorts for name in cohort.ids],
-        np.concatenate([cohort.vectors for cohort in cohorts]),
-        [text for cohort in cohorts for text in cohort.read_as],
-        [flags for cohort in cohorts for flags in cohort.flags],
-        np.concatenate([cohort.labels for cohort in cohorts]),
-        [site for cohort in cohorts for site in cohort.sites],
-        np.concatenate([cohort.n_timepoints for cohort in cohorts]),
-        np.concatenate([cohort.mean_fd for cohort in cohorts]),
-        {name: _column(cohorts, name) for name in names},
-    )
-
-
-def _column(cohorts: Sequence[Cohort], name: str) -> np.ndarray:
-    columns = [cohort.phenotype.get(name, np.full(len(cohort), np.nan)) for cohort in cohorts]
-    if any(column.dtype.kind == "U" for column in columns):
-        columns = [np.where(column != column, "", column.astype(str)) for column in columns]
-    return np.concatenate(columns)
+__all__ = ["Cohort", "read_cohort", "write_cohort"]
 
 
 def read_cohort(
@@ -95,9 +25,6 @@ def read_cohort(
     This is for training, where a subject must not be left out unnoticed: an unreadable file is an error, and
     subjects and rows of `phenotype` that do not match are logged as a warning.
     """
-    # The reader builds cohorts, so it imports this module.
-    from cortexserve.connectomes.phenotype import describe_mismatches, join_phenotype, read_phenotype
-    from cortexserve.connectomes.reader import read_connectomes
 
     if phenotype is None:
         return read_connectomes(paths, strict=True, **options)[0]
@@ -112,8 +39,6 @@ def read_cohort(
 
 def write_cohort(path: Path | str, cohort: Cohort) -> None:
     """Write the `.npz` that `read_cohort` reads. `read_as` and `flags` are made afresh on reading."""
-    from cortexserve.connectomes.arrays import VARIABLES
-    from cortexserve.connectomes.columns import role_of
 
     arrays: dict[str, Any] = {
         "X": cohort.vectors,

@@ -21,7 +21,7 @@ from cortexserve.errors import ConflictError, LimitError, NotFoundError, Overloa
 from cortexserve.wire import limits
 from models.connectome.base import Arrays, ConnectomeModel, Output
 from models.connectome.explain import Attributions, Explanation
-from models.connectome.splits import slices
+from models.connectome.fitting.splits import slices
 
 # Subjects in one turn at the model. The sizes are fixed, so that a repeated request rounds the same way.
 SLICE, SLOW_SLICE, GPU_SLICE = 16, 2, 64

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from app.report.inputs import Inputs, ReaderOptions, read_inputs
 from cortexserve.atlas import Atlas
 from cortexserve.connectomes.discovery import TABLES, extension
-from cortexserve.connectomes.images import load_parcel_image
+from cortexserve.connectomes.formats.images import load_parcel_image
 from cortexserve.connectomes.phenotype import read_phenotype
 from cortexserve.errors import CortexServeError, InputError, LimitError, UnavailableError
 from cortexserve.wire import limits

@@ -16,12 +16,12 @@ from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.duplicates import flag_duplicates
 from models.connectome.explain import Explanation, explain
 from models.connectome.findings import MotionEffect, SiteFinding, motion_effect, site_findings
+from models.connectome.fitting.offsets import check_offsets, site_confounding, site_rows
+from models.connectome.fitting.splits import count_subjects, slices
 from models.connectome.networks import Networks
-from models.connectome.offsets import check_offsets, site_confounding, site_rows
 from models.connectome.out_of_fold import FEWEST_SUBJECTS, FOLDS, out_of_fold
 from models.connectome.qc import Assessment, assess
 from models.connectome.sites import estimate_site
-from models.connectome.splits import count_subjects, slices
 
 TOP_EDGES = 20
 

@@ -10,7 +10,7 @@ from app.report import figures, tables
 from app.report.analysis import Results
 from app.report.figures import BLUE, RED, Plot
 from models.connectome.qc import FLAGS
-from models.connectome.tangent_fit import mean_edges
+from models.connectome.tangent.fit import mean_edges
 
 CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 MOST_FLAGGED, MOST_TO_REVIEW = 60, 6

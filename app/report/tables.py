@@ -13,7 +13,7 @@ from app.report.analysis import Results
 from cortexserve import __version__
 from cortexserve.atlas import edge_parcels
 from models.connectome.base import NOTICE
-from models.connectome.offsets import site_rows
+from models.connectome.fitting.offsets import site_rows
 
 SHORT_NOTICE = "research only, not diagnosis"
 DIAGNOSES = {1: "ASD", 0: "control"}

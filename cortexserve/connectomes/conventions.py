@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from cortexserve.atlas import SCHAEFER, Atlas, to_matrices, to_vectors
-from cortexserve.cohort import Cohort
 from cortexserve.connectomes import edges, orders
+from cortexserve.connectomes.cohort import Cohort
 from cortexserve.errors import InputError
 
 VALUES = ("z", "r")

@@ -6,12 +6,13 @@ import math
 import numpy as np
 
 from cortexserve.atlas import SCHAEFER, Atlas, atlas_for, schaefer100, to_vectors, triangle_side
-from cortexserve.cohort import Cohort
-from cortexserve.connectomes import edges, names, orders
-from cortexserve.connectomes.columns import columns_for, interpret, role_of
-from cortexserve.connectomes.content import Content
+from cortexserve.connectomes import edges, orders
+from cortexserve.connectomes.cohort import Cohort
 from cortexserve.connectomes.conventions import standardise
-from cortexserve.connectomes.limits import MOST_PARCELS, MOST_SUBJECTS
+from cortexserve.connectomes.formats import names
+from cortexserve.connectomes.formats.columns import columns_for, interpret, role_of
+from cortexserve.connectomes.formats.content import Content
+from cortexserve.connectomes.formats.limits import MOST_PARCELS, MOST_SUBJECTS
 from cortexserve.connectomes.phenotype import with_facts
 from cortexserve.errors import InputError, LimitError
 

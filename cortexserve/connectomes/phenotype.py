@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cortexserve.cohort import Cohort
-from cortexserve.connectomes.cells import SUMMARY_ROWS, read_rows
-from cortexserve.connectomes.columns import Facts, columns_for, interpret, plain, role_of
+from cortexserve.connectomes.cohort import Cohort
+from cortexserve.connectomes.formats.cells import SUMMARY_ROWS, read_rows
+from cortexserve.connectomes.formats.columns import Facts, columns_for, interpret, plain, role_of
 from cortexserve.errors import CortexServeError, InputError
 
 MOST_BYTES = 256 * 2**20

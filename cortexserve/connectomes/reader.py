@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cortexserve.atlas import SCHAEFER, Atlas, atlas_for, parcel_count, schaefer100
-from cortexserve.cohort import Cohort, concatenate
-from cortexserve.connectomes import images, motion, names
-from cortexserve.connectomes.arrays import read_arrays
+from cortexserve.connectomes.cohort import Cohort, concatenate
 from cortexserve.connectomes.conventions import check_options, standardise
 from cortexserve.connectomes.discovery import ARRAYS, IMAGES, TABLES, Run, Scan, extension, find_scans
+from cortexserve.connectomes.formats import images, motion, names
+from cortexserve.connectomes.formats.arrays import read_arrays
+from cortexserve.connectomes.formats.limits import MOST_BYTES
+from cortexserve.connectomes.formats.tables import read_table
 from cortexserve.connectomes.layouts import to_cohort
-from cortexserve.connectomes.limits import MOST_BYTES
-from cortexserve.connectomes.tables import read_table
 from cortexserve.errors import CortexServeError, InputError
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from cortexserve.cohort import Cohort
-from models.connectome.offsets import site_rows
-from models.connectome.splits import subject_numbers
+from models.connectome.fitting.offsets import site_rows
+from models.connectome.fitting.splits import subject_numbers
 
 BOOTSTRAPS = 500
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
+from models.connectome.fitting.splits import slices
 from models.connectome.qc import Assessment
-from models.connectome.splits import slices
 
 # In Fisher z. Rounding to two decimals moves edges by 0.003; two scans of one person differ by 0.1 or more.
 LARGEST_DIFFERENCE = 0.02

@@ -11,9 +11,9 @@ from cortexserve.atlas import edge_parcels
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.base import Arrays, ConnectomeModel
-from models.connectome.offsets import remove_offsets
+from models.connectome.fitting.offsets import remove_offsets
+from models.connectome.fitting.splits import slices
 from models.connectome.qc import prepare
-from models.connectome.splits import slices
 
 MOST_STEPS = 512
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from cortexserve.atlas import atlas_for, edge_parcels, parcel_count
 from cortexserve.cohort import Cohort
-from models.connectome.offsets import site_rows
+from models.connectome.fitting.offsets import site_rows
+from models.connectome.fitting.splits import slices
 from models.connectome.qc import FLAGS, HIGH_ERROR, Assessment
-from models.connectome.splits import slices
 
 FEWEST_IN_SITE, SITE_SHARE, HIGH_SITE_ERROR = 5, 0.6, 2.0
 FEWEST_WITH_MOTION = 10

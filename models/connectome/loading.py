@@ -12,9 +12,9 @@ from models.checkpoints import load_checkpoint, save_checkpoint
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.cortex.model import CortexModel
 from models.connectome.networks import Networks
-from models.connectome.tangent import Tangent
+from models.connectome.tangent.model import TangentModel
 
-KINDS: dict[str, type[CortexModel] | type[Tangent]] = {"cortex": CortexModel, "tangent": Tangent}
+KINDS: dict[str, type[CortexModel] | type[TangentModel]] = {"cortex": CortexModel, "tangent": TangentModel}
 
 
 def load_connectome_model(source: str, device: torch.device) -> ConnectomeModel:

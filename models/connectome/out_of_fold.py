@@ -8,11 +8,11 @@ import numpy as np
 
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
-from models.connectome.offsets import check_offsets, remove_offsets
+from models.connectome.fitting.offsets import check_offsets, remove_offsets
+from models.connectome.fitting.splits import count_subjects, fold_numbers, rarer_label_count, slices
 from models.connectome.qc import Assessment, assess, prepare
-from models.connectome.splits import count_subjects, fold_numbers, rarer_label_count, slices
-from models.connectome.tangent import Tangent
-from models.connectome.tangent_fit import fit_tangent
+from models.connectome.tangent.fit import fit_tangent
+from models.connectome.tangent.model import TangentModel
 
 FOLDS = 5
 FEWEST_SUBJECTS = 10
@@ -23,7 +23,7 @@ class OutOfFold(NamedTuple):
 
     assessments: list[Assessment]
     folds: np.ndarray
-    model: Tangent
+    model: TangentModel
 
 
 def out_of_fold(
@@ -52,7 +52,7 @@ def out_of_fold(
             progress(fold + 1, FOLDS + 1)
     model = fit_tangent(cohort, offsets, seed)
     assessments = [results[row] for row in range(len(cohort))]
-    embedder = Tangent(model.atlas, model.centre[:1], model.components)  # skips the costly tangent space
+    embedder = TangentModel(model.atlas, model.centre[:1], model.components)  # skips the costly tangent space
     sites = {name: {"offset": site["offset"][:1]} for name, site in model.sites.items()}
     for rows in slices(len(cohort)):
         edges, _ = prepare(embedder, cohort.vectors[rows])

@@ -4,11 +4,10 @@ import numpy as np
 
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
-from models.connectome import faults, reference
 from models.connectome.base import Arrays, ConnectomeModel
-from models.connectome.offsets import shrinkage
-from models.connectome.qc import prepare
-from models.connectome.splits import slices, subject_numbers
+from models.connectome.fitting.offsets import shrinkage
+from models.connectome.fitting.splits import slices, subject_numbers
+from models.connectome.qc import faults, prepare, reference
 
 FEWEST_SUBJECTS = 10
 MOST_FOR_REFERENCE = 256

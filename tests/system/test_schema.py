@@ -9,7 +9,7 @@ import pytest
 
 from cortexserve.simulate.cohorts import simulate_cohort
 from models.connectome.loading import save_connectome_model
-from models.connectome.tangent_fit import fit_tangent
+from models.connectome.tangent.fit import fit_tangent
 from tests.support.decoders import tiny_checkpoint
 from tests.support.processes import forked
 

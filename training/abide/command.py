@@ -49,8 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     from cortexserve.cohort import read_cohort
     from models.checkpoints import push_checkpoint
-    from models.connectome.offsets import check_offsets
-    from models.connectome.splits import count_subjects
+    from models.connectome.fitting.offsets import check_offsets
+    from models.connectome.fitting.splits import count_subjects
     from models.devices import choose_device
     from training.core.loop import check_folder, processes, rank
 
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def fitter(options: "Namespace", edges: int, device: "torch.device") -> tuple["Fit", dict[str, Any]]:
     """A function that fits the chosen model to a cohort, and its settings."""
     from models.connectome.cortex.network import CortexConfig
-    from models.connectome.tangent_fit import fit_tangent
+    from models.connectome.tangent.fit import fit_tangent
     from training.abide.cortex import fit_cortex
     from training.abide.recipes import RECIPES, SMALL
 
@@ -86,8 +86,8 @@ def fitter(options: "Namespace", edges: int, device: "torch.device") -> tuple["F
 
 def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> None:
     from models.connectome.base import NOTICE
+    from models.connectome.fitting.splits import hold_out
     from models.connectome.loading import save_connectome_model
-    from models.connectome.splits import hold_out
     from training.abide.card import describe_subjects, model_card, results_table
     from training.abide.cross_validation import cross_validate, held_out, summarise
     from training.core.loop import rank

@@ -11,16 +11,16 @@ from torch.nn import functional
 
 from cortexserve.atlas import atlas_for, parcel_count
 from cortexserve.cohort import Cohort
-from models.connectome.components import principal_components
 from models.connectome.cortex.model import CortexModel
 from models.connectome.cortex.network import Cortex, CortexConfig
+from models.connectome.fitting.components import principal_components
+from models.connectome.fitting.offsets import fit_offsets, remove_offsets
+from models.connectome.fitting.splits import hold_out, rarer_label_count
 from models.connectome.networks import fill_edges
-from models.connectome.offsets import fit_offsets, remove_offsets
 from models.connectome.qc import prepare
-from models.connectome.reference import fit_reference
-from models.connectome.review import WIDTHS, fit_review
-from models.connectome.splits import hold_out, rarer_label_count
-from models.connectome.tangent_fit import FEWEST_PER_LABEL, control_centre, fit_tangent, mean_edges
+from models.connectome.qc.reference import fit_reference
+from models.connectome.qc.review import WIDTHS, fit_review
+from models.connectome.tangent.fit import FEWEST_PER_LABEL, control_centre, fit_tangent, mean_edges
 from training.abide.recipes import Recipe
 from training.abide.teacher import resampled_lessons, start_linear
 from training.core.loop import Job, train

@@ -9,13 +9,13 @@ from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.accuracy import classification, score_report
 from models.connectome.base import ConnectomeModel
+from models.connectome.fitting.offsets import fit_offsets, remove_offsets, site_rows
+from models.connectome.fitting.ridge import fit_score
+from models.connectome.fitting.splits import fold_numbers, slices, subject_numbers
 from models.connectome.networks import Networks
-from models.connectome.offsets import fit_offsets, remove_offsets, site_rows
 from models.connectome.qc import assess, prepare
-from models.connectome.ridge import fit_score
 from models.connectome.sites import estimate_site
-from models.connectome.splits import fold_numbers, slices, subject_numbers
-from models.connectome.tangent_fit import mean_edges, site_groups
+from models.connectome.tangent.fit import mean_edges, site_groups
 
 FOLDS = 5
 

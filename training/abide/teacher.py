@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from cortexserve.atlas import to_matrices, to_vectors
 from models.connectome.cortex.network import Cortex
-from models.connectome.offsets import remove_offsets, site_rows
-from models.connectome.ridge import solve_ridges
-from models.connectome.splits import slices
-from models.connectome.tangent import Tangent
-from models.connectome.tangent_space import map_eigenvalues
+from models.connectome.fitting.offsets import remove_offsets, site_rows
+from models.connectome.fitting.ridge import solve_ridges
+from models.connectome.fitting.splits import slices
+from models.connectome.tangent.model import TangentModel
+from models.connectome.tangent.space import map_eigenvalues
 
 TIME_POINTS = 200
 STUDENT_PENALTY = 0.3
@@ -23,7 +23,7 @@ POSITION_SCALE = 8.0
 
 
 def resampled_lessons(
-    teacher: Tangent, edges: np.ndarray, sites: list[str | None], count: int, random: np.random.Generator
+    teacher: TangentModel, edges: np.ndarray, sites: list[str | None], count: int, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Harmonised edges and the teacher's logits: the real subjects', then `count` made-up scans'.
 
@@ -57,7 +57,7 @@ def resampled_lessons(
 
 
 @torch.no_grad()
-def start_linear(network: Cortex, teacher: Tangent, inputs: np.ndarray, logits: np.ndarray) -> None:
+def start_linear(network: Cortex, teacher: TangentModel, inputs: np.ndarray, logits: np.ndarray) -> None:
     """Make the network project on the teacher's components, and score by a ridge fitted to its `logits`.
 
     A code (the score, then the components) passes each GELU as a pair (a, −a): GELU(a) − GELU(−a) = a.
@@ -93,7 +93,7 @@ def start_linear(network: Cortex, teacher: Tangent, inputs: np.ndarray, logits: 
     _pass_through(network.reconstructor, torch.eye(size, sizes.embedding)[1:], basis.T / CODE_SCALE)
 
 
-def _linear_score(teacher: Tangent, inputs: np.ndarray, logits: np.ndarray) -> np.ndarray:
+def _linear_score(teacher: TangentModel, inputs: np.ndarray, logits: np.ndarray) -> np.ndarray:
     """Weights (1, edges). The ridge sees half-whitened matrices, which are nearer the tangent space."""
     if teacher.mean_matrix is None:
         return np.zeros_like(inputs[:1])

@@ -13,16 +13,16 @@ from cortexserve.atlas import atlas_for, parcel_count
 from cortexserve.cohort import read_cohort
 from cortexserve.errors import CheckpointError, InputError
 from models.connectome.base import NOTICE
-from models.connectome.components import principal_components
 from models.connectome.cortex.model import CortexModel
 from models.connectome.cortex.network import Cortex, CortexConfig
+from models.connectome.fitting.components import principal_components
+from models.connectome.fitting.offsets import check_offsets, fit_offsets, remove_offsets
+from models.connectome.fitting.splits import count_subjects
 from models.connectome.loading import save_connectome_model
 from models.connectome.networks import fill_edges
-from models.connectome.offsets import check_offsets, fit_offsets, remove_offsets
-from models.connectome.reference import fit_reference
-from models.connectome.review import WIDTHS, fit_review
-from models.connectome.splits import count_subjects
-from models.connectome.tangent_fit import control_centre, mean_edges
+from models.connectome.qc.reference import fit_reference
+from models.connectome.qc.review import WIDTHS, fit_review
+from models.connectome.tangent.fit import control_centre, mean_edges
 from training.abide.command import FEWEST_SUBJECTS
 from training.core.options import override
 

@@ -1,7 +1,7 @@
 import pytest
 
 from cortexserve.simulate.cohorts import simulate_cohort
-from models.connectome.tangent_fit import fit_tangent
+from models.connectome.tangent.fit import fit_tangent
 
 
 @pytest.fixture(scope="package")

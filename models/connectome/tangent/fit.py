@@ -5,24 +5,24 @@ import numpy as np
 from cortexserve.atlas import atlas_for, parcel_count
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
-from models.connectome import offsets as site_offsets
 from models.connectome.base import Arrays
-from models.connectome.components import MOST_SUBJECTS, principal_components
+from models.connectome.fitting import offsets as site_offsets
+from models.connectome.fitting.components import MOST_SUBJECTS, principal_components
+from models.connectome.fitting.ridge import fit_score
+from models.connectome.fitting.splits import count_subjects, fold_numbers, rarer_label_count, slices
 from models.connectome.networks import fill_edges
 from models.connectome.qc import prepare
-from models.connectome.reference import fit_reference
-from models.connectome.review import fit_review
-from models.connectome.ridge import fit_score
-from models.connectome.splits import count_subjects, fold_numbers, rarer_label_count, slices
-from models.connectome.tangent import Tangent
-from models.connectome.tangent_space import mean_matrix
+from models.connectome.qc.reference import fit_reference
+from models.connectome.qc.review import fit_review
+from models.connectome.tangent.model import TangentModel
+from models.connectome.tangent.space import mean_matrix
 
 WIDTH = 256
 FEWEST_SUBJECTS, FEWEST_PER_LABEL = 6, 3
 SUBJECTS_FOR_MEAN, SUBJECTS_FOR_REFERENCE, MOST_FOR_REFERENCE = 200, 100, 1000
 
 
-def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int = WIDTH) -> Tangent:
+def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int = WIDTH) -> TangentModel:
     """Fit everything on `cohort`. It has a score if each diagnosis has at least three subjects.
 
     `offsets` says whom site offsets are estimated from; `check_offsets` tells whether that is sound.
@@ -37,7 +37,7 @@ def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int 
     random = np.random.default_rng(seed)
     sample = cohort.vectors[random.permutation(len(cohort))[:SUBJECTS_FOR_MEAN]]
     matrix = mean_matrix(fill_edges(sample, mean, atlas)) if scored else None
-    untrained = Tangent(atlas, np.tile(mean, (1 + scored, 1)), np.empty((0, atlas.n_edges)), matrix)
+    untrained = TangentModel(atlas, np.tile(mean, (1 + scored, 1)), np.empty((0, atlas.n_edges)), matrix)
     features, missing = prepare(untrained, cohort.vectors)
 
     folds = fold_numbers(cohort, seed=seed)
@@ -54,7 +54,7 @@ def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int 
     )
     components = principal_components(features[some, 0], width)
     reference |= fit_review(raw_edges, cohort.n_timepoints[some], components)
-    model = Tangent(atlas, centre, components, matrix, weights)
+    model = TangentModel(atlas, centre, components, matrix, weights)
     model.sites, model.reference = sites, reference
     return model
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from cortexserve.atlas import Atlas
 from models.connectome.base import ConnectomeModel, Output
 from models.connectome.networks import fill_edges
-from models.connectome.tangent_space import map_eigenvalues, to_tangent
+from models.connectome.tangent.space import map_eigenvalues, to_tangent
 
 
-class Tangent(ConnectomeModel):
+class TangentModel(ConnectomeModel):
     """`components` is (width, edges). `weights` holds one weight per tangent coordinate, then the bias.
 
     Without `weights` there is no score, and the features leave out the tangent space.

@@ -7,8 +7,8 @@ from sklearn.metrics import roc_auc_score
 from cortexserve.atlas import schaefer100
 from cortexserve.errors import InputError
 from cortexserve.simulate.cohorts import simulate_cohort
+from models.connectome.fitting.offsets import fit_offsets, site_confounding
 from models.connectome.networks import Networks
-from models.connectome.offsets import fit_offsets, site_confounding
 from models.connectome.out_of_fold import out_of_fold
 from models.connectome.qc import assess
 from models.connectome.sites import estimate_site

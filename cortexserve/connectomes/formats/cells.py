@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from cortexserve.connectomes.limits import check_size, check_zip, parsing
+from cortexserve.connectomes.formats.limits import check_size, check_zip, parsing
 from cortexserve.errors import InputError
 
 MISSING = frozenset({"", "n/a", "na", "nan", "-nan", "null", "none", "#n/a", "<na>", ".", "-", "?"})

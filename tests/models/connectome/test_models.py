@@ -13,14 +13,14 @@ from sklearn.linear_model import Ridge
 from cortexserve.atlas import atlas_for, schaefer100, to_matrices, to_vectors
 from cortexserve.errors import CheckpointError, InputError
 from models.checkpoints import save_checkpoint
-from models.connectome.components import principal_components
 from models.connectome.cortex.fast import FastCortex
 from models.connectome.cortex.model import CortexModel
 from models.connectome.cortex.network import Cortex, CortexConfig
+from models.connectome.fitting.components import principal_components
+from models.connectome.fitting.ridge import solve_ridges
 from models.connectome.loading import load_connectome_model, save_connectome_model
 from models.connectome.networks import Networks, fill_edges
 from models.connectome.qc import assess
-from models.connectome.ridge import solve_ridges
 from tests.support.connectome import logits, missing, with_missing_edges, with_parcel
 
 CPU = torch.device("cpu")

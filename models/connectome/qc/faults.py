@@ -7,7 +7,7 @@ import numpy as np
 from cortexserve.atlas import SCHAEFER, Atlas, to_matrices, to_vectors
 from cortexserve.connectomes import orders
 from cortexserve.connectomes.conventions import MOST_MISSING
-from models.connectome.reference import unit_rows
+from models.connectome.qc.reference import unit_rows
 
 # Real connectomes correlate with the atlas's geometry at about 0.5, shuffled ones at 0 ± 0.015.
 LEAST_STRUCTURE = 0.1

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cortexserve.connectomes.columns import plain, read_sexes, role_of
-from cortexserve.connectomes.content import Content
-from cortexserve.connectomes.limits import MOST_SUBJECTS, check_size, check_zip, parsing
-from cortexserve.connectomes.matlab import read_mat
+from cortexserve.connectomes.formats.columns import plain, read_sexes, role_of
+from cortexserve.connectomes.formats.content import Content
+from cortexserve.connectomes.formats.limits import MOST_SUBJECTS, check_size, check_zip, parsing
+from cortexserve.connectomes.formats.matlab import read_mat
 from cortexserve.errors import InputError
 
 # Variable names, the likeliest first, with the kind of array and of values that each implies.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cortexserve.connectomes.cells import read_rows, to_number
-from cortexserve.connectomes.limits import check_size, parsing
+from cortexserve.connectomes.formats.cells import read_rows, to_number
+from cortexserve.connectomes.formats.limits import check_size, parsing
 from cortexserve.errors import InputError
 
 # No global signal: the models are trained without its regression.

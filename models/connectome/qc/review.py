@@ -9,8 +9,8 @@ import numpy as np
 
 from cortexserve.atlas import to_matrices
 from models.connectome.base import Arrays
-from models.connectome.faults import strongest_links
-from models.connectome.reference import length_slope, log_length, robust
+from models.connectome.qc.faults import strongest_links
+from models.connectome.qc.reference import length_slope, log_length, robust
 
 WIDTHS = (8, 32)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
-from models.connectome.partitions import partition
-from models.connectome.splits import slices
+from models.connectome.clusters.partitions import partition
+from models.connectome.fitting.splits import slices
 
 FEWEST_SUBJECTS, MOST_FITTED, MOST_AXES, MOST_CLUSTERS = 10, 1000, 10, 12
 NULL_DRAWS, BOOTSTRAPS = 39, 15

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from cortexserve.atlas import Atlas
-from cortexserve.connectomes.cells import SUMMARY_ROWS, Row, read_rows, to_number
-from cortexserve.connectomes.columns import plain, role_of
-from cortexserve.connectomes.content import Content
-from cortexserve.connectomes.names import schaefer_names
+from cortexserve.connectomes.formats.cells import SUMMARY_ROWS, Row, read_rows, to_number
+from cortexserve.connectomes.formats.columns import plain, role_of
+from cortexserve.connectomes.formats.content import Content
+from cortexserve.connectomes.formats.names import schaefer_names
 from cortexserve.errors import InputError
 
 INDEX_NAMES = {"", "unnamed0", "index", "node", "roi", "parcel", "time", "t", "tr", "volume", "frame"}

@@ -9,11 +9,11 @@ from scipy.special import expit
 from cortexserve.atlas import to_vectors
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
-from models.connectome import faults, reference
 from models.connectome.base import Arrays, ConnectomeModel
-from models.connectome.offsets import remove_offsets
-from models.connectome.review import review_scores
-from models.connectome.splits import slices
+from models.connectome.fitting.offsets import remove_offsets
+from models.connectome.fitting.splits import slices
+from models.connectome.qc import faults, reference
+from models.connectome.qc.review import review_scores
 
 HIGH_ERROR, UNLIKE_TRAINING = 4.0, 5.0
 WORST_PARCELS = 5

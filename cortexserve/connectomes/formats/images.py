@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cortexserve.connectomes.content import Content
-from cortexserve.connectomes.limits import MOST_PARCELS, check_size, parsing
-from cortexserve.connectomes.motion import read_confounds
+from cortexserve.connectomes.formats.content import Content
+from cortexserve.connectomes.formats.limits import MOST_PARCELS, check_size, parsing
+from cortexserve.connectomes.formats.motion import read_confounds
 from cortexserve.errors import InputError, UnavailableError
 
 HIGH_PASS, LOW_PASS = 0.01, 0.1

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cortexserve.connectomes.limits import check_size, parsing
+from cortexserve.connectomes.formats.limits import check_size, parsing
 from cortexserve.errors import InputError
 
 HEADER = 128

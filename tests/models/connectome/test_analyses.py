@@ -17,10 +17,10 @@ from models.connectome.clusters import associations, covariates, find_clusters
 from models.connectome.cortex.model import CortexModel
 from models.connectome.cortex.network import Cortex, CortexConfig
 from models.connectome.explain import explain
+from models.connectome.fitting.splits import fold_numbers, hold_out
 from models.connectome.networks import Networks
 from models.connectome.out_of_fold import out_of_fold
 from models.connectome.qc import assess
-from models.connectome.splits import fold_numbers, hold_out
 from tests.support.connectome import logits
 
 

@@ -3,7 +3,7 @@ import torch
 
 from cortexserve.simulate.cohorts import simulate_cohort
 from models.connectome.loading import load_connectome_model, save_connectome_model
-from models.connectome.tangent_fit import fit_tangent
+from models.connectome.tangent.fit import fit_tangent
 from tests.support.service import in_process
 
 

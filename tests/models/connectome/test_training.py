@@ -10,10 +10,10 @@ from cortexserve.cohort import write_cohort
 from cortexserve.errors import InputError, TrainingError
 from cortexserve.simulate.cohorts import simulate_cohort
 from models.connectome.cortex.network import CortexConfig
+from models.connectome.fitting.splits import hold_out
 from models.connectome.loading import load_connectome_model
 from models.connectome.qc import assess
-from models.connectome.splits import hold_out
-from models.connectome.tangent_fit import fit_tangent
+from models.connectome.tangent.fit import fit_tangent
 from tests.support.connectome import logits
 from training.abide import command as abide
 from training.abide.cortex import Objective, fit_cortex

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cortexserve.connectomes.cells import MISSING, to_number
+from cortexserve.connectomes.formats.cells import MISSING, to_number
 from cortexserve.errors import InputError
 
 # Names as `plain` gives them. Where a table has several of one role, the earliest here is used.

@@ -10,7 +10,8 @@ from scipy import stats
 from scipy.spatial.distance import squareform
 
 from cortexserve.atlas import atlas_for, parcel_count, schaefer_table, to_matrices, to_vectors
-from cortexserve.cohort import Cohort, concatenate, read_cohort, write_cohort
+from cortexserve.cohort import Cohort, read_cohort, write_cohort
+from cortexserve.connectomes.cohort import concatenate
 from cortexserve.errors import InputError
 from cortexserve.simulate.cohorts import planted_edges, simulate_cohort
 from tests.support.connectome_files import ATLAS, true_z

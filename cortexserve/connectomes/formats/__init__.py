@@ -1,0 +1,1 @@
+"""Each kind of file as plain arrays, cells and names."""

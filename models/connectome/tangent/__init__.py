@@ -1,0 +1,1 @@
+"""`tangent`: the model, its space and its fit."""
