@@ -26,8 +26,8 @@ from models.connectome.tangent.fit import fit_tangent
 from models.devices import choose_device
 from tests.support import connectome as inject
 from training.abide import command as abide
-from training.abide.card import results_table
 from training.abide.cross_validation import cross_validate
+from training.abide.readme import results_table
 
 RATERS = ("qc_rater_1", "qc_func_rater_2", "qc_func_rater_3")
 PARCEL_FAULTS = {

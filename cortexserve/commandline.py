@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from cortexserve.errors import CortexServeError, InputError
+from cortexserve.errors import CortexServeError, InputError, as_flag
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -65,7 +65,7 @@ def between(low: Number, high: float = math.inf) -> Callable[[str], Number]:
 
     def convert(text: str) -> Number:
         if not low <= (value := type(low)(text)) <= high:
-            bounds = f"from {low} to {high}" if high < math.inf else f"at least {low}"
+            bounds = f"from {low:,} to {high:,}" if high < math.inf else f"at least {low}"
             raise argparse.ArgumentTypeError(f"it must be {bounds}")
         return value
 
@@ -90,20 +90,25 @@ def run(main: Callable[[], object]) -> None:
 
 
 def _fail(error: CortexServeError) -> NoReturn:
-    detail = error.detail
     if "--json" in sys.argv:
-        print(json.dumps(error.as_json() | {"detail": detail}, default=str))
-    print("error:", *detail.split(), file=sys.stderr)
+        print(json.dumps(error.as_json(as_flag), default=str))
+    print("error:", *error.worded(as_flag).split(), file=sys.stderr)
+    for listing in getattr(error, "__notes__", ()):
+        print(listing, file=sys.stderr)
     sys.exit(2 if error.code == USAGE else 1)
 
 
 def progress_bar() -> "Progress":
     """Only a terminal shows it."""
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
     console = Console(stderr=True)
-    return Progress(console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal)
+    label = TextColumn("{task.description}", markup=False)
+    columns = label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
+    )
 
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:

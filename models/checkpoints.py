@@ -1,4 +1,4 @@
-"""The checkpoint format: a folder or Hub repository of JSON, safetensors and a model card."""
+"""The checkpoint format: a folder or Hub repository of JSON, safetensors and a README."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from cortexserve.files import replacing
 from models import hub
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, METRICS, CARD = "config.json", "model.safetensors", "metrics.json", "README.md"
+CONFIG, WEIGHTS, METRICS, README = "config.json", "model.safetensors", "metrics.json", "README.md"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def save_checkpoint(
     config: Mapping[str, Any],
     tensors: Mapping[str, Tensor],
     metrics: Mapping[str, Any],
-    card: str,
+    readme: str,
 ) -> None:
     """Write a checkpoint. Each file is replaced atomically, and `config.json` comes last."""
     on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
@@ -56,7 +56,7 @@ def save_checkpoint(
         scratch.chmod(usual_mode)
     texts = {
         METRICS: json.dumps(metrics, indent=2, allow_nan=False),
-        CARD: card,
+        README: readme,
         CONFIG: json.dumps({**config, "format_version": FORMAT_VERSION}, indent=2),
     }
     for name, text in texts.items():
@@ -83,7 +83,8 @@ def load_checkpoint(source: str | Path) -> Checkpoint:
             )
         metrics = json.loads((folder / METRICS).read_bytes())
         with safe_open(folder / WEIGHTS, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies, since a mapped file cannot be replaced on Windows, and changes under us elsewhere.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             stated = (file.metadata() or {}).get("fingerprint")
     except (OSError, ValueError, SafetensorError) as error:
         raise CheckpointError(f"{source} is truncated or damaged ({error}). Fetch it again.") from error
@@ -97,4 +98,4 @@ def load_checkpoint(source: str | Path) -> Checkpoint:
 
 def push_checkpoint(folder: Path, repository: str) -> str:
     """Upload the checkpoint's four files, and nothing else in the folder. Returns its `hf://` name."""
-    return hub.upload(folder, [CONFIG, WEIGHTS, METRICS, CARD], repository)
+    return hub.upload(folder, [CONFIG, WEIGHTS, METRICS, README], repository)

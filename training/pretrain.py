@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cortexserve.commandline import run
 from cortexserve.errors import InputError
-from training.core.options import read_config, run, training_parser
+from training.core.options import read_config, training_parser
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -21,14 +22,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     if (options.model, options.recipe) == ("stream", "card"):
         raise InputError("The card's recipe is for cortexfm: leave --recipe out to train stream.")
-    # torch takes seconds to load, which --help and a mistyped option should not wait for.
     from cortexserve.recording import read_recordings
     from models.checkpoints import push_checkpoint
     from models.devices import choose_device
     from models.emg.decoders.loading import DecoderModel
     from training.core.loop import check_folder, processes, rank, train
-    from training.emg.card import decoder_card
     from training.emg.data import EmgData, training_parts
+    from training.emg.readme import decoder_readme
     from training.emg.recipes import SMALL, plan_card, plan_decode, plan_stream
 
     check_folder(options.out, options.resume)
@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         def save(best: dict[str, float]) -> None:
             metrics = {f"validation_{name}": best[name] for name in ("r2", "loss") if name in best}
             metrics["step"] = best["step"]
-            model.save(options.out, metrics, decoder_card(model, metrics))
+            model.save(options.out, metrics, decoder_readme(model, metrics))
 
         job = replace(plan.job, save=save)
         best = train(job, plan.schedule, seed=options.seed, out=options.out, resume=options.resume)

@@ -3,8 +3,6 @@
 import importlib
 import logging
 import re
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cortexserve.errors import InputError
-from cortexserve.files import replacing
+from cortexserve.files import replacing, replacing_folder
 
 SUFFIXES = (".npz", ".nwb", ".zarr")
 KEYS = ("spikes", "emg", "muscles", "bin_size_s", "mask", "unit_ids")
@@ -127,10 +125,8 @@ def write_zarr(path: Path, arrays: Mapping[str, Any]) -> None:
     zarr = import_extra("zarr")
     if path.exists() and not any((path / marker).is_file() for marker in ("zarr.json", ".zgroup")):
         raise InputError(f"{path} is not a Zarr store, so it is not replaced. Move it away.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=path.parent))
-    try:
-        group = zarr.open_group(scratch / "new", mode="w")
+    with replacing_folder(path) as scratch:
+        group = zarr.open_group(scratch, mode="w")
         stored = {
             key: group.create_array(
                 key,
@@ -145,10 +141,3 @@ def write_zarr(path: Path, arrays: Mapping[str, Any]) -> None:
         group.attrs.put(
             {key: arrays[key] for key in arrays if key not in stored} | {"chunks_written": stored}
         )
-        if path.exists():  # a folder cannot be renamed over another
-            path.rename(scratch / "old")
-        (scratch / "new").rename(path)
-    finally:
-        if (scratch / "old").exists() and not path.exists():
-            (scratch / "old").rename(path)
-        shutil.rmtree(scratch)

@@ -46,7 +46,7 @@ def load_connectome_model(source: str, device: torch.device) -> ConnectomeModel:
     return model
 
 
-def save_connectome_model(folder: Path, model: ConnectomeModel, metrics: dict[str, Any], card: str) -> None:
+def save_connectome_model(folder: Path, model: ConnectomeModel, metrics: dict[str, Any], readme: str) -> None:
     """Write a model with all its fitted statistics."""
     settings, tensors = model.state()
     groups = {"": {"centre": model.centre}, "reference.": model.reference or {}}
@@ -54,7 +54,7 @@ def save_connectome_model(folder: Path, model: ConnectomeModel, metrics: dict[st
     for prefix, arrays in groups.items():
         tensors |= {prefix + name: torch.tensor(array) for name, array in arrays.items()}
     config = {"model": model.name, "atlas": model.atlas.name, "parcels": model.atlas.n_parcels}
-    save_checkpoint(folder, {**config, **settings, "sites": list(model.sites)}, tensors, metrics, card)
+    save_checkpoint(folder, {**config, **settings, "sites": list(model.sites)}, tensors, metrics, readme)
 
 
 def _group(tensors: dict[str, Tensor], prefix: str) -> Arrays:

@@ -34,7 +34,7 @@ def test_the_command_starts_light():
         (["simulat"], 2, "simulate"),
         (["simulate"], 2, "FOLDER"),
         (["simulate", "x", "--days", "many"], 2, "--days"),
-        (["simulate", "x", "--units", 0], 2, "from 1 to 1024"),
+        (["simulate", "x", "--units", 0], 2, "from 1 to 1,024"),
         (["simulate", "x", "--day", 1], 2, "--day"),
         (["simulate", "x", "--seconds", "nan"], 1, "at least one bin"),
         (["simulate", "x", "--seconds", "1e9"], 1, "--seconds"),

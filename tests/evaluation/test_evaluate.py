@@ -263,7 +263,7 @@ def test_linear_gets_the_methods_that_need_no_weights(folder, tmp_path, no_plots
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["--calibration-seconds", "nan"], "must be above 0"),
+        (["--calibration-seconds", "nan"], "--calibration-seconds: it must be from"),
         (["--calibration-seconds", "500"], "Nothing is left to score"),
         (["--calibration-seconds", "2"], "No method gave a score"),
         (["--save-tuned"], "needs a checkpoint"),

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from cortexserve.errors import InputError
 from cortexserve.recording import read_recording, read_recordings, write_recording
 from cortexserve.recording.files import find_recordings
 from cortexserve.simulate.recordings import simulate_recording
@@ -14,7 +15,6 @@ from tests.support.recordings import (
     raw_emg,
     write_dandiset,
 )
-from training.core import options as command
 from training.prepare import cohort as prepare_cohort
 from training.prepare.command import main
 
@@ -22,7 +22,7 @@ DAY = simulate_recording(seconds=1, units=4, muscles=3)
 
 
 def prepare(*arguments):
-    command.run(lambda: main([str(argument) for argument in arguments]))
+    main([str(argument) for argument in arguments])
 
 
 def test_a_dandiset_and_its_prepared_copy_train_on_held_in_calibration_only(tmp_path, capsys):
@@ -62,23 +62,23 @@ def test_results_are_replaced_only_on_request_and_inputs_never(tmp_path):
     write_recording(tmp_path / "day.npz", DAY)
     prepare("--data", tmp_path, "--out", out)
     write_recording(tmp_path / "day.npz", DAY[:10], overwrite=True)
-    with pytest.raises(SystemExit, match="--overwrite"):
+    with pytest.raises(InputError, match="--overwrite"):
         prepare("--data", tmp_path, "--out", out)
     assert len(read_recording(out / "day.zarr")) == 50
     prepare("--data", tmp_path, "--out", out, "--overwrite")
     assert [len(recording) for recording in read_recordings([out])] == [10]
-    with pytest.raises(SystemExit, match="one of the inputs"):
+    with pytest.raises(InputError, match="one of the inputs"):
         prepare("--data", out, "--out", out, "--overwrite")
 
 
 def test_a_refusal_is_one_line_and_writes_nothing(tmp_path):
     write_recording(tmp_path / "a.npz", DAY)
-    with pytest.raises(SystemExit, match="Only NWB files"):
+    with pytest.raises(InputError, match="Only NWB files"):
         prepare("--data", tmp_path, "--out", tmp_path / "out", "--bin-size", 0.05)
-    with pytest.raises(SystemExit, match="--out must be a folder"):
+    with pytest.raises(InputError, match="--out must be a folder"):
         prepare("--data", tmp_path, "--out", tmp_path / "out.zarr")
     (tmp_path / "b.npz").write_bytes(b"PK")
-    with pytest.raises(SystemExit, match=r"^error: .*b\.npz cannot be read.*$"):
+    with pytest.raises(InputError, match=r"b\.npz cannot be read"):
         prepare("--data", tmp_path, "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
@@ -94,7 +94,6 @@ def test_cohort_options_hand_over_to_the_cohort_builder(tmp_path, monkeypatch, o
     assert [arguments.out for arguments in calls] == [tmp_path / "cohort.npz"]
 
 
-def test_data_is_required(tmp_path, capsys):
-    with pytest.raises(SystemExit):
+def test_data_is_required(tmp_path):
+    with pytest.raises(InputError, match="required: --data"):
         prepare("--out", tmp_path)
-    assert "required: --data" in capsys.readouterr().err

@@ -240,7 +240,8 @@ def test_paths_without_recordings(tmp_path):
 
 def test_real_recordings(real_data):
     days = read_recordings([real_data / "miller"], for_training=True)
-    assert len(days) == 8
+    assert [day.name for day in days] == sorted(file.stem for file in (real_data / "miller").glob("*.npz"))
+    assert len(days) >= 10
     for day in days:
         with np.load(real_data / "miller" / f"{day.name}.npz") as file:
             assert np.array_equal(day.spikes, file["spikes"])

@@ -1,4 +1,4 @@
+from cortexserve.commandline import run
 from training.abide.command import main
-from training.core.options import run
 
 run(main)

@@ -1,11 +1,12 @@
 """Train a connectome model on a cohort. It is for research, not diagnosis."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cortexserve.commandline import between, track
 from cortexserve.errors import InputError
 from training.core.options import override, read_config, training_parser
 
@@ -32,21 +33,15 @@ def parse(arguments: Sequence[str] | None) -> "Namespace":
     add("--model", choices=("cortex", "tangent"), default="cortex")
     add("--recipe", choices=("teacher", "card"), default="teacher", help="how to train cortex")
     add("--phenotype", type=Path, metavar="TABLE", help="diagnosis, site, age and sex by subject")
-    add("--holdout", type=float, default=0.2, help="the share of subjects kept for scoring; 0 trains on all")
+    add("--holdout", type=between(0.0, 0.5), default=0.2, help="the share kept for scoring; 0 trains on all")
     add("--offsets", choices=("all", "controls", "none"), default="all", help="whom site offsets come from")
-    add("--cross-validate", action="store_true", help="also report five folds of subjects, and of sites")
-    add("--skip-sites-out", action="store_true", help="cross-validate over subjects only, in half the time")
-    options = parser.parse_args(arguments)
-    if not 0 <= options.holdout <= 0.5:
-        raise InputError("--holdout must be from 0 to 0.5.")
-    if options.seed < 0 or (options.steps is not None and options.steps < 1):
-        raise InputError("--seed must be at least 0, and --steps at least 1.")
-    return options
+    parser.add_flag("--cross-validate", "also report five folds of subjects, and of sites")
+    parser.add_flag("--skip-sites-out", "cross-validate over subjects only, in half the time")
+    return parser.parse_args(arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = parse(arguments)  # before the imports, which take seconds
-
+    options = parse(arguments)
     from cortexserve.cohort import read_cohort
     from models.checkpoints import push_checkpoint
     from models.connectome.fitting.offsets import check_offsets
@@ -88,15 +83,15 @@ def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> No
     from models.connectome.base import NOTICE
     from models.connectome.fitting.splits import hold_out
     from models.connectome.loading import save_connectome_model
-    from training.abide.card import describe_subjects, model_card, results_table
     from training.abide.cross_validation import cross_validate, held_out, summarise
+    from training.abide.readme import connectome_readme, describe_subjects, results_table
     from training.core.loop import rank
 
     fit, settings = fitter(options, cohort.vectors.shape[1], device)
     training, unseen = hold_out(cohort, options.holdout) if options.holdout else (cohort, None)
     metrics = {"training": settings, "training_subjects": describe_subjects(training)}
     if options.cross_validate:
-        report = cross_validate(cohort, fit, options.offsets, not options.skip_sites_out, _track)
+        report = cross_validate(cohort, fit, options.offsets, not options.skip_sites_out, track)
         metrics["cross_validation"] = report
         if not rank():
             print(f"Cross-validation\n\n{results_table(report)}\n", flush=True)
@@ -106,7 +101,7 @@ def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> No
             metrics["inner_split"] = model.metrics
         if unseen:
             metrics["held_out"] = summarise(unseen, held_out(model, training, unseen))
-        save_connectome_model(options.out, model, metrics, model_card(model, metrics))
+        save_connectome_model(options.out, model, metrics, connectome_readme(model, metrics))
 
     if options.model == "cortex":
         fit(training, out=options.out, resume=options.resume, save=save)
@@ -116,10 +111,3 @@ def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> No
         if unseen:
             print(f"Held-out subjects\n\n{results_table(metrics['held_out'])}\n")
         print(f"Wrote {options.out}. {NOTICE}")
-
-
-def _track(items: list[Any], description: str) -> Iterable[Any]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, description, console=Console(stderr=True))

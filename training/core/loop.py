@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor, distributed, nn
 
+from cortexserve.commandline import progress_bar
 from cortexserve.errors import TrainingError
 from cortexserve.files import replacing
 from models.checkpoints import CONFIG, fingerprint
@@ -51,7 +50,9 @@ def processes(device: torch.device) -> Iterator[torch.device]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield device
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    distributed.init_process_group(
+        "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
+    )
     try:
         yield device
         distributed.barrier()  # a process that left early would cut the others off
@@ -89,12 +90,8 @@ def train(
             run.restore(out / RESUME)
     out = None if rank() else out
     with ExitStack() as stack:
-        bar = Progress(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            console=Console(stderr=True),
-            disable=not out,
-        )
+        bar = progress_bar()
+        bar.disable |= not out
         task = stack.enter_context(bar).add_task("training", total=schedule.steps, completed=run.step)
         board = stack.enter_context(_tensorboard(out / "logs", run.step)) if out else None
         saved_at = time.monotonic()

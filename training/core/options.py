@@ -1,26 +1,25 @@
-"""What the training commands share: common options, settings files and one-line errors."""
+"""What the training commands share: their common options, and settings files."""
 
-import argparse
 import dataclasses
 import json
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cortexserve.errors import CortexServeError, InputError
+from cortexserve.commandline import Parser, between
+from cortexserve.errors import InputError
 
 
-def training_parser(module: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
+def training_parser(module: str, description: str | None) -> Parser:
+    parser = Parser(f"python -m {module}", description)
     add = parser.add_argument
-    add("--data", type=Path, nargs="+", required=True, metavar="PATH", help="files, or folders of them")
+    parser.add_paths("--data", "files, or folders of them", required=True)
     add("--out", type=Path, required=True, metavar="DIR", help="the checkpoint folder to write")
-    add("--steps", type=int, help="optimiser steps (default: the recipe's)")
-    add("--seed", type=int, default=0)
+    add("--steps", type=between(1), help="optimiser steps (default: the recipe's)")
+    add("--seed", type=between(0, 2**32 - 1), default=0)
     add("--config", metavar="FILE", help="settings to change: a JSON file, inline JSON, or 'small'")
-    add("--device", default="auto", help="auto (default), cpu or cuda[:n]")
-    add("--resume", action="store_true", help="go on with the interrupted run in --out")
+    parser.add_device()
+    parser.add_flag("--resume", "go on with the interrupted run in --out")
     add("--push-to-hub", metavar="REPO", help="upload the checkpoint; a new repository is private")
     return parser
 
@@ -55,13 +54,3 @@ def override(settings: Mapping[str, Any], *defaults: Any) -> list[Any]:
         dataclasses.replace(default, **{name: settings[name] for name in vars(default) if name in settings})
         for default in defaults
     ]
-
-
-def run(main: Callable[[], object]) -> None:
-    """Run a command, and report what a user can mend in one line."""
-    try:
-        main()
-    except (CortexServeError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cortexserve.commandline import Parser, between
 from cortexserve.errors import InputError
 from cortexserve.files import replacing
 
@@ -27,32 +28,26 @@ UNKNOWN_TRAINING = (
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m training.evaluate", description=__doc__)
+    parser = Parser("python -m training.evaluate", __doc__)
     add = parser.add_argument
     add("--decoder", required=True, help="linear, a checkpoint folder, or hf://owner/repo[@revision]")
-    add("--data", type=Path, nargs="+", required=True, metavar="PATH", help="recordings, or folders of them")
+    parser.add_paths("--data", "recordings, or folders of them", required=True)
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder for the results")
     add("--methods", nargs="+", choices=METHODS, default=METHODS, metavar="NAME", help=", ".join(METHODS))
-    add("--calibration-seconds", type=float, default=60.0, help="the start of each day to fit on (60)")
-    add("--tuning-steps", type=int, default=200, help="optimiser steps of each fine-tuning (200)")
-    add("--save-tuned", action="store_true", help="write each fine-tuned checkpoint to DIR/METHOD")
-    add("--device", default="auto", help="auto (default), cpu or cuda[:n]")
-    options = parser.parse_args(arguments)
-    if not 0 < options.calibration_seconds < 1e6 or options.tuning_steps < 1:
-        raise InputError(
-            "--calibration-seconds must be above 0 and under 1e6, and --tuning-steps at least 1."
-        )
-    return options
+    add("--calibration-seconds", type=between(1e-3, 1e6), default=60.0, help="the start to fit on (60)")
+    add("--tuning-steps", type=between(1), default=200, help="optimiser steps of each fine-tuning (200)")
+    parser.add_flag("--save-tuned", "write each fine-tuned checkpoint to DIR/METHOD")
+    parser.add_device()
+    return parser.parse_args(arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, Any]:
     """Returns the report that it writes as results.json."""
     options = parse(arguments)
-    # torch takes seconds to load, which --help and a mistyped option should not wait for.
     from cortexserve.recording import read_recordings
     from models.devices import choose_device
-    from training.emg.card import decoder_card
     from training.emg.data import layout_of
+    from training.emg.readme import decoder_readme
     from training.evaluate.days import split_days
     from training.evaluate.methods import TUNINGS, Evaluation, not_applicable
     from training.evaluate.plots import write_plots
@@ -100,7 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Any]:
             for name, group in report["groups"].items()
             if method in group["r2"]
         }
-        tuned.save(options.out / method, metrics, decoder_card(tuned, metrics))
+        tuned.save(options.out / method, metrics, decoder_readme(tuned, metrics))
     write_plots(options.out, outcomes, report)
     print(f"{texts['results.md']}\nWrote {options.out}.")
     if methods and not any(one.estimates or one.curve or one.bits_per_spike for one in outcomes):

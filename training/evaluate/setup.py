@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from cortexserve.commandline import progress_bar
 from cortexserve.errors import InputError
 from models.emg.decoder import Decoder
 from models.emg.decoders.loading import KINDS, DecoderModel, TrainedDecoder, load_decoder, load_model
@@ -32,15 +31,11 @@ def decoding_progress() -> Iterator[tuple[Callable[[str, int | None], None], Cal
 
     A log file gets one line a stage.
     """
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    with Progress(
-        *columns, TimeElapsedColumn(), console=console, disable=not console.is_terminal, transient=True
-    ) as bar:
+    with progress_bar() as bar:
 
         def announce(stage: str, bins: int | None) -> None:
             if bar.disable and stage not in [task.description for task in bar.tasks]:
-                console.out(stage, highlight=False)
+                bar.console.out(stage, highlight=False)
             for task in bar.task_ids:
                 bar.remove_task(task)
             bar.add_task(stage, total=bins)

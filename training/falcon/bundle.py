@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import re
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +12,15 @@ from typing import Any
 import torch
 
 from cortexserve.errors import CheckpointError, InputError
+from cortexserve.files import replacing_folder
 from cortexserve.recording import Recording, read_recordings
 from cortexserve.recording.files import FALCON_SPLIT, find_recordings
 from models.emg.calibration.files import dump_calibration, load_calibration
 from models.emg.calibration.fitting import Report
 from models.emg.decoder import Calibration, Decoder
 from models.emg.decoders.loading import DecoderModel, load_decoder
-from training.emg.card import decoder_card
 from training.emg.provenance import fitted_bins
+from training.emg.readme import decoder_readme
 from training.evaluate.days import calibrate_on
 from training.evaluate.decoders import Remembering
 from training.evaluate.setup import check_empty, decoding_progress, load_with_model
@@ -104,16 +104,14 @@ def write_bundle(
     if absent := [day for group in M1_DAYS.values() for day in group if day not in days]:
         logger.warning("No calibration file for %s: the test phase will stop at them.", ", ".join(absent))
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
-        folder = Path(scratch) / "bundle"
-        (folder / CALIBRATIONS).mkdir(parents=True)
+    check_empty(out)  # It may have been filled meanwhile.
+    with replacing_folder(out) as folder:
+        (folder / CALIBRATIONS).mkdir()
         for name, data in files.items():
             (folder / CALIBRATIONS / name).write_bytes(data)
         if model:
-            model.save(folder / WEIGHTS, {}, decoder_card(model, {}))
+            model.save(folder / WEIGHTS, {}, decoder_readme(model, {}))
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-        folder.replace(out)
     return manifest
 
 

@@ -8,26 +8,20 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from cortexserve.commandline import Parser, between
 from cortexserve.errors import InputError
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m training.falcon", description=__doc__)
+    parser = Parser("python -m training.falcon", __doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     bundle = commands.add_parser("bundle", help="calibrate every day, and write all that a submission needs")
     add = bundle.add_argument
     add("--decoder", required=True, help="linear, a checkpoint folder, or hf://owner/repo[@revision]")
-    add(
-        "--data",
-        type=Path,
-        nargs="+",
-        required=True,
-        metavar="PATH",
-        help="the dandiset, or its prepared copy",
-    )
+    bundle.add_paths("--data", "the dandiset, or its prepared copy", required=True)
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     add("--labels", choices=("auto", "all", "none"), default="auto", help="the days whose EMG is fitted")
-    add("--calibration-seconds", type=float, default=300.0, help="the most EMG to fit from a file (300)")
+    add("--calibration-seconds", type=between(1e-3, 1e6), default=300.0, help="the most EMG to fit (300)")
     evaluate = commands.add_parser("run", help="run FalconEvaluator on a bundle")
     add = evaluate.add_argument
     add("--bundle", type=Path, required=True, metavar="DIR")
@@ -35,8 +29,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--phase", choices=("minival", "test"), default="minival")
     add("--evaluation", choices=("local", "remote"), default="local", help="remote is for EvalAI")
     add("--batch-size", type=int, choices=range(1, 5), default=4, help="files decoded side by side (4)")
-    for command in (bundle, evaluate):
-        command.add_argument("--device", default="auto", help="auto (default), cpu or cuda[:n]")
+    bundle.add_device()
+    evaluate.add_device()
     return parser.parse_args(arguments)
 
 
@@ -46,8 +40,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _bundle(options: argparse.Namespace) -> None:
-    if not 0 < options.calibration_seconds < 1e6:
-        raise InputError("--calibration-seconds must be above 0 and under 1e6.")
     from models.devices import choose_device
     from training.falcon.bundle import write_bundle
 

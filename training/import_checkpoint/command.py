@@ -7,36 +7,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cortexserve.commandline import Parser
 from cortexserve.errors import InputError
 from training.core.options import read_config
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m training.import_checkpoint", description=__doc__)
+    parser = Parser("python -m training.import_checkpoint", __doc__)
     add = parser.add_argument
     add("source", metavar="FILE", help="a path, or hf://owner/repo[@revision]/file")
     add("--model", choices=("cortexfm", "cortex"), required=True)
-    add(
-        "--data",
-        type=Path,
-        nargs="+",
-        required=True,
-        metavar="PATH",
-        help="recordings or a cohort to check on",
-    )
+    parser.add_paths("--data", "recordings or a cohort to check on", required=True)
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder for the checkpoint")
     add("--config", metavar="FILE", help="sizes other than the card's: a JSON file or inline JSON")
     add("--key-map", type=Path, metavar="FILE", help='JSON of {"our tensor": "their tensor"}, where needed')
     add("--entry", metavar="NAME", help="the set of weights to take, if the file holds several")
-    add("--trained-on", type=Path, nargs="+", default=(), metavar="PATH", help="cortexfm: never score these")
+    parser.add_paths("--trained-on", "cortexfm: never score these", default=())
     add("--phenotype", type=Path, metavar="TABLE", help="cortex: diagnosis and site by subject")
-    add(
-        "--offsets",
-        choices=("all", "controls", "none"),
-        default="all",
-        help="cortex: whom site offsets are from",
-    )
-    add("--device", default="auto", help="auto (default), cpu or cuda[:n]")
+    add("--offsets", choices=("all", "controls", "none"), default="all", help="cortex: as in training.abide")
+    parser.add_device()
     options = parser.parse_args(arguments)
     if options.trained_on if options.model == "cortex" else options.phenotype:
         raise InputError("--trained-on is for cortexfm, and --phenotype for cortex.")
@@ -56,7 +45,6 @@ def read_key_map(path: Path | None) -> dict[str, str]:
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     settings, key_map = read_config(options.config, {}), read_key_map(options.key_map)
-    # torch takes seconds to load, which --help and a mistyped option should not wait for.
     from torch import nn
 
     from models.devices import choose_device

@@ -90,11 +90,11 @@ def import_cortex(
     check = {"reconstruction_r2": scores[best], "input": best, "scans": len(cohort)}
     if (logits := outputs[best].logits) is not None and (known := ~np.isnan(cohort.labels)).any():
         check["asd_accuracy"] = float(((logits > 0) == cohort.labels)[known].mean())
-    save_connectome_model(out, model, {**check, "imported": origin}, _card(check))
+    save_connectome_model(out, model, {**check, "imported": origin}, _readme(check))
     return check
 
 
-def _card(check: Mapping[str, Any]) -> str:
+def _readme(check: Mapping[str, Any]) -> str:
     return f"""---
 library_name: cortexserve
 tags: [fmri, connectome, research]

@@ -15,9 +15,9 @@ from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
 from models.emg.decoders.loading import DecoderModel
 from models.emg.scores import r2
 from training.core.options import override
-from training.emg.card import decoder_card
 from training.emg.data import EmgData, layout_of
 from training.emg.provenance import fitted_entry
+from training.emg.readme import decoder_readme
 from training.evaluate.days import OUTPUT_RANGE, labels
 from training.evaluate.masked import bits_per_spike, reconstruct_hidden
 
@@ -67,9 +67,9 @@ def import_cortexfm(
             "and any key map. Otherwise its forward pass is not the card's.",
             "failed_check",
         )
-    card = decoder_card(model, scores)  # before the starts join the list, since they are not training data
+    readme = decoder_readme(model, scores)  # before the starts, which are not training data, join the list
     fitted += [entry | {"stage": OUTPUT_RANGE} for entry in starts.fitted_on]
-    model.save(out, scores, card)
+    model.save(out, scores, readme)
     return scores
 
 

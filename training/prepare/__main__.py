@@ -1,4 +1,4 @@
-from training.core.options import run
+from cortexserve.commandline import run
 from training.prepare.command import main
 
 run(main)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cortexserve.atlas import parcel_count
 from cortexserve.cohort import Cohort, write_cohort
-from cortexserve.connectomes.conventions import ORDERS, VALUES
+from cortexserve.commandline import progress_bar
 from cortexserve.connectomes.phenotype import (
     Phenotype,
     describe_mismatches,
@@ -20,28 +20,8 @@ from cortexserve.connectomes.reader import read_connectomes
 from cortexserve.errors import InputError, UnavailableError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("cohorts of connectomes").add_argument
-    add("--cohort", action="store_true", help="build a cohort from --data, without a phenotype table")
-    add(
-        "--phenotype", type=Path, metavar="TABLE", help="build a cohort from --data and this CSV, TSV or xlsx"
-    )
-    add("--abide", action="store_true", help="download ABIDE I with nilearn")
-    add("--abide-folder", type=Path, metavar="DIR", help="where the download is kept (default: nilearn's)")
-    add("--abide-subjects", type=int, metavar="N", help="download only the first N subjects")
-    add("--values", choices=VALUES, help="Fisher z or r, where the files do not show it")
-    add("--order", choices=ORDERS, default="auto", help="the edge order; lower is nilearn's")
-    add("--atlas-image", type=Path, metavar="NIFTI", help="the atlas for images (default: Schaefer-100)")
-    add("--tr", type=float, metavar="SECONDS", help="the images' repetition time (default: each header's)")
-    add("--no-confounds", action="store_true", help="ignore fMRIPrep's confounds beside the images")
-    add("--strict", action="store_true", help="stop at an unreadable file instead of listing it")
-
-
 def run(arguments: argparse.Namespace) -> None:
     """Write the cohort to `--out`, an `.npz` or a folder for `cohort.npz`, and say what went into it."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     out = Path(arguments.out)
     out = out if out.suffix == ".npz" else out / "cohort.npz"
     if out.exists():
@@ -53,8 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         paths, table = arguments.data, read_phenotype(arguments.phenotype) if arguments.phenotype else None
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress_bar() as bar:
         task = bar.add_task("Reading", total=None)
         cohort, unreadable = read_connectomes(
             paths,
@@ -80,8 +59,6 @@ def _fetch_abide(folder: Path | None, subjects: int | None) -> tuple[list[Path],
     """CPAC's images, unfiltered since the reader filters, and with the scans that ABIDE's raters failed."""
     from nilearn import datasets
 
-    if subjects is not None and subjects < 1:
-        raise InputError("--abide-subjects must be at least 1.")
     try:
         abide = datasets.fetch_abide_pcp(
             data_dir=folder,

@@ -1,25 +1,15 @@
 """Turn NWB files into compressed Zarr recordings of spikes and EMG, or connectome files into a cohort."""
 
-import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from rich.console import Console
-from rich.progress import track
-
-from cortexserve.errors import InputError
-from cortexserve.recording import Recording, read_recordings, write_recording
-from cortexserve.recording.files import find_recordings
-from cortexserve.recording.nwb import NwbOptions
-from training.core import options as command
-from training.prepare import cohort as prepare_cohort
+from cortexserve.commandline import Parser, between
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m training.prepare", description=__doc__)
+def make_parser() -> Parser:
+    parser = Parser("python -m training.prepare", __doc__)
     add = parser.add_argument
-    add("--data", type=Path, nargs="+", metavar="PATH", help="files, or folders of them at any depth")
+    parser.add_paths("--data", "files, or folders of them at any depth")
     add("--out", type=Path, required=True, metavar="PATH", help="the folder to write, or a cohort's .npz")
     add = parser.add_argument_group("recordings of spikes and EMG").add_argument
     add("--emg", nargs="+", default=(), metavar="SERIES", help="the NWB series, or container, with the EMG")
@@ -34,60 +24,21 @@ def make_parser() -> argparse.ArgumentParser:
     add("--muscles", nargs="+", default=(), metavar="NAME", help="keep only these muscles, in this order")
     add("--format", choices=("zarr", "npz"), default="zarr", help="npz needs only NumPy to read")
     add("--overwrite", action="store_true", help="replace earlier results in --out")
-    prepare_cohort.add_arguments(parser)
+    add = parser.add_argument_group("cohorts of connectomes").add_argument
+    add("--cohort", action="store_true", help="build a cohort from --data, without a phenotype table")
+    add(
+        "--phenotype", type=Path, metavar="TABLE", help="build a cohort from --data and this CSV, TSV or xlsx"
+    )
+    add("--abide", action="store_true", help="download ABIDE I with nilearn")
+    add("--abide-folder", type=Path, metavar="DIR", help="where the download is kept (default: nilearn's)")
+    add("--abide-subjects", type=between(1), metavar="N", help="download only the first N subjects")
+    add("--values", choices=("r", "z"), help="r or Fisher z, where the files do not show it")
+    add("--order", default="auto", help="auto (default), upper, lower (nilearn's), upper-17 or lower-17")
+    add("--atlas-image", type=Path, metavar="NIFTI", help="the atlas for images (default: Schaefer-100)")
+    add("--tr", type=float, metavar="SECONDS", help="the images' repetition time (default: each header's)")
+    add("--no-confounds", action="store_true", help="ignore fMRIPrep's confounds beside the images")
+    add("--strict", action="store_true", help="stop at an unreadable file instead of listing it")
     return parser
-
-
-def prepare_recordings(arguments: argparse.Namespace) -> None:
-    """Read and check every input before writing anything, so that a refusal leaves no partial set."""
-    out, suffix = arguments.out, f".{arguments.format}"
-    if out.is_file() or out.suffix.lower() in (".zarr", ".npz"):
-        raise InputError(
-            f"--out must be a folder, which gets one {suffix} for each recording. "
-            "For connectomes, pass --phenotype or --cohort."
-        )
-    files = _inputs(arguments.data, out, suffix)
-    recordings = read_recordings(
-        files,
-        bin_size_s=arguments.bin_size,
-        nwb=NwbOptions(tuple(arguments.emg), arguments.emg_kind, tuple(arguments.muscle_names)),
-        muscles=arguments.muscles,
-        progress=_with_bar,
-    )
-    targets = [out / f"{recording.name}{suffix}" for recording in recordings]
-    for target in filter(Path.exists, targets):
-        if any(target.samefile(file) for file in files):
-            raise InputError(f"{target} is one of the inputs. Choose another folder for --out.")
-        if not arguments.overwrite:
-            raise InputError(f"{target} exists already. Choose another --out, or pass --overwrite.")
-    for target, recording in zip(targets, recordings, strict=True):
-        write_recording(target, recording, overwrite=arguments.overwrite)
-        print(f"{target}: {_summary(recording)}")
-    print(f"Muscles: {', '.join(recordings[0].muscles)}")
-
-
-def _inputs(paths: list[Path], out: Path, suffix: str) -> list[Path]:
-    """The recordings under `paths`, without an earlier run's results where `out` lies inside one of them."""
-    return [
-        file
-        for path in paths
-        for file in find_recordings([path])
-        if path.resolve() not in out.resolve().parents
-        or (file.parent.resolve(), file.suffix) != (out.resolve(), suffix)
-    ]
-
-
-def _with_bar(files: list[Path]) -> Iterable[Path]:
-    console = Console(stderr=True)
-    return track(files, "Reading", console=console, transient=True, disable=not console.is_terminal)
-
-
-def _summary(recording: Recording) -> str:
-    return (
-        f"{len(recording):,} bins of {recording.bin_size_s * 1000:g} ms, {recording.mask.mean():.0%} in the "
-        f"mask; {recording.spikes.shape[1]} units, {(~recording.spikes.any(axis=0)).sum()} silent; "
-        f"{len(recording.muscles)} muscles, {np.isnan(recording.emg).mean():.1%} missing"
-    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -96,10 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.data is None and not arguments.abide:
         parser.error("the following arguments are required: --data")
     if arguments.cohort or arguments.phenotype or arguments.abide:
-        prepare_cohort.run(arguments)
+        from training.prepare.cohort import run
     else:
-        prepare_recordings(arguments)
-
-
-if __name__ == "__main__":
-    command.run(main)
+        from training.prepare.recordings import run
+    run(arguments)

@@ -59,7 +59,7 @@ class DecoderModel:
         }
         return {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()} | fitted
 
-    def save(self, folder: Path, metrics: Mapping[str, Any], card: str) -> None:
+    def save(self, folder: Path, metrics: Mapping[str, Any], readme: str) -> None:
         config = {
             "model": self.kind,
             **asdict(self.layout),
@@ -67,7 +67,7 @@ class DecoderModel:
             "scaling": self.scaling,
             "training": self.training,
         }
-        save_checkpoint(folder, config, self.tensors(), metrics, card)
+        save_checkpoint(folder, config, self.tensors(), metrics, readme)
 
 
 def load_model(source: str | Path) -> DecoderModel:

@@ -1,4 +1,4 @@
-"""The model card that goes with a decoder's checkpoint."""
+"""The README of a decoder's checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from models.emg.decoders.loading import DecoderModel
 
 
-def decoder_card(model: DecoderModel, metrics: Mapping[str, Any]) -> str:
+def decoder_readme(model: DecoderModel, metrics: Mapping[str, Any]) -> str:
     layout = model.layout
     recordings = [entry for entry in model.training.get("recordings", []) if "stage" not in entry]
     minutes = sum(recording["bins"] for recording in recordings) * layout.bin_size_s / 60

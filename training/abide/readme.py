@@ -1,4 +1,4 @@
-"""The model card of a connectome checkpoint, and its tables of results."""
+"""The README of a connectome checkpoint, and its tables of results."""
 
 from typing import Any
 
@@ -58,7 +58,7 @@ def _interval(figures: dict[str, Any], name: str) -> str:
     return f"{figures[name]:.3f} ({low:.3f} to {high:.3f})"
 
 
-def model_card(model: ConnectomeModel, metrics: dict[str, Any]) -> str:
+def connectome_readme(model: ConnectomeModel, metrics: dict[str, Any]) -> str:
     """`metrics` has `training_subjects`, and may have `held_out` and `cross_validation`."""
     people = metrics["training_subjects"]
     sex = f"{people['male']} male, {people['female']} female" if people["male"] + people["female"] else None
