@@ -304,7 +304,7 @@ def test_no_value_is_reconstructed_from_itself(models):
 def test_it_runs_on_npz_without_the_optional_packages(folder, tmp_path):
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['pynwb', 'zarr', 'falcon_challenge', 'pydantic']));"
-        "from training import evaluate; evaluate.main(sys.argv[1:])"
+        "from training.evaluate.command import main; main(sys.argv[1:])"
     )
     arguments = command(
         folder / "cortexfm", folder / "data/seen.npz", tmp_path, "--methods", "bits_per_spike"

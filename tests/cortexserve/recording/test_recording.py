@@ -169,7 +169,7 @@ def test_reading_npz_loads_nothing_heavy(tmp_path):
         "print({'scipy', 'pynwb', 'h5py', 'zarr', 'torch', 'pandas'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, save(tmp_path / "day.npz")]
-    assert subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2]).strip() == "set()"
+    assert subprocess.check_output(command, text=True, cwd=Path(__file__).parents[3]).strip() == "set()"
 
 
 def test_match_names():
