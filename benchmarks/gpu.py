@@ -16,9 +16,10 @@ from benchmarks.table import heading, row, timings
 from cortexserve.simulate.recordings import simulate_recording
 from models.connectome.cortex.fast import FastCortex
 from models.connectome.cortex.network import Cortex, CortexConfig
-from models.devices import Graphed
-from models.emg.decoders.cortexfm.fast import Shortcut, half_precision
+from models.emg.decoders.cortexfm.fast import on_triton
 from models.emg.decoders.cortexfm.network import CortexFM
+from models.emg.decoders.cortexfm.shortcut import Shortcut
+from models.tuning import Graphed
 from training.core.step import Stepper
 from training.emg.data import EmgData
 from training.emg.objectives import CardObjective, Pretraining
@@ -57,7 +58,7 @@ def compare(
 def decode() -> None:
     network = random_model("cortexfm").network.to(CUDA)
     assert isinstance(network, CortexFM)
-    ours = half_precision(Shortcut(network))
+    ours = on_triton(Shortcut(network))
     for size in (1, 64):
         compare("cortexfm", StockWindow(network).eval(), ours, torch.randn(size, 64, 64, device=CUDA))
 
@@ -65,7 +66,12 @@ def decode() -> None:
 def cortex() -> None:
     with CUDA:
         network = Cortex(CortexConfig()).eval()
-    compare("cortex", network, FastCortex(network, torch.float16), torch.randn(256, 4950, device=CUDA))
+    compare(
+        "cortex",
+        network,
+        FastCortex(network, torch.float16, triton=True),
+        torch.randn(256, 4950, device=CUDA),
+    )
 
 
 def train() -> None:

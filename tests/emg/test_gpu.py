@@ -10,6 +10,7 @@ from models.emg.decoders.loading import load_decoder
 from models.emg.decoding import decode
 from models.emg.scores import r2
 from tests.support.decoders import CPU, TINY, day, pretrain_arguments, tiny_model
+from tests.support.kernels import force_generation
 from training import pretrain
 
 pytestmark = pytest.mark.gpu
@@ -31,13 +32,21 @@ def errors(network, stepper, windows):
         (64, 16, CortexFMSizes()),
         (96, 14, CortexFMSizes()),
         (41, 19, CortexFMSizes(layers=2)),
+        (1024, 64, CortexFMSizes(layers=3)),
         (24, 3, TINY["cortexfm"]),
     ],
 )
-def test_half_precision_graphs_agree_with_the_plain_pass_at_every_batch_size(units, muscles, sizes):
+@pytest.mark.parametrize("generation", [None, 80, 89, 90], ids=["own", "sm_80", "sm_89", "sm_90"])
+def test_half_precision_graphs_agree_with_the_plain_pass_at_every_batch_size(
+    monkeypatch, generation, units, muscles, sizes
+):
+    """sm_86 and sm_120 have the block sizes of sm_89, and sm_100 those of sm_90."""
+    if generation:
+        force_generation(monkeypatch, generation)
     layout = Layout(units, tuple(map(str, range(muscles))), 0.02)
     network = tiny_model("cortexfm", layout, sizes, noise=0.03).network
     stepper = CortexFMStepper(network, CUDA)
+    assert not stepper.choice.fallbacks
     for batch in (1, 5, 64, 70, 1):
         found = errors(network, stepper, torch.randn(batch, sizes.window, units))
         assert 1e-6 < min(found) <= max(found) < 1e-2

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from cortexserve.errors import InputError
+from training.core.compiled import compiler_stance
 
 STEPS_BEFORE_CAPTURE = 3
 
@@ -43,6 +44,7 @@ class Stepper:
 
     On one GPU the whole step runs in bf16 and is replayed as a CUDA graph, so the objective must keep its
     shapes fixed and never read a tensor's value. Under torchrun each process takes its share of the batch.
+    Compiled parts of the objective are checked on the first batch, and run uncompiled if they fail.
     """
 
     def __init__(
@@ -50,7 +52,8 @@ class Stepper:
     ) -> None:
         self.schedule, self.device = schedule, device
         self._on_gpu = device.type == "cuda"
-        self._objective = objective
+        self._objective = self._unwrapped = objective
+        self._stance = "default"
         if distributed.is_initialized():
             self._objective = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)
         self.peak_rates = [group["lr"] for group in groups]
@@ -74,12 +77,22 @@ class Stepper:
             batch = [part[distributed.get_rank() :: distributed.get_world_size()] for part in batch]
         elif self._on_gpu and self._steps_taken > STEPS_BEFORE_CAPTURE:
             return self._replay(batch)
-        return self._update([part.to(self.device) for part in batch])
+        batch = [part.to(self.device) for part in batch]
+        if self._steps_taken == 1:
+            objective = self._unwrapped
+            self._stance = compiler_stance(
+                objective, lambda: self._run(objective, batch)["loss"], self.weights
+            )
+        return self._update(batch)
+
+    def _run(self, objective: nn.Module, batch: Sequence[Tensor]) -> dict[str, Tensor]:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._on_gpu, cache_enabled=False):
+            return objective(*batch)
 
     def _update(self, batch: Sequence[Tensor]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._on_gpu, cache_enabled=False):
-            losses = self._objective(*batch)
+        with torch.compiler.set_stance(self._stance):
+            losses = self._run(self._objective, batch)
         losses["loss"].backward()
         if self.schedule.gradient_clip:
             nn.utils.clip_grad_norm_(self.weights, self.schedule.gradient_clip)

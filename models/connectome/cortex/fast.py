@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from models.connectome.cortex.network import Cortex
-from models.devices import can_run_triton
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
@@ -27,17 +26,16 @@ class FastCortex:
     """Runs the layers' products in `dtype`.
 
     The first layer, the heads, the residual stream and LayerNorm stay in float32, where they cannot overflow.
+    With `triton`, our kernels do the steps between the products. They need float16 and the card's sizes.
     """
 
-    def __init__(self, network: Cortex, dtype: torch.dtype) -> None:
+    def __init__(self, network: Cortex, dtype: torch.dtype, triton: bool = False) -> None:
         self._network, self._dtype = network, dtype
         self._layers = [self._convert(layer) for layer in network.layers]
         expansion: Any = network.stem[-1]
         self._expansion = expansion.weight.detach().to(dtype), expansion.bias.detach().to(dtype)
         self._add_and_normalise, self._attend = add_and_normalise, attend
-        config, device = network.config, network.positions.device
-        card_shape = (config.width, config.heads, config.tokens, dtype) == (1024, 16, 32, torch.float16)
-        if card_shape and can_run_triton(device):
+        if triton:
             from models.connectome.cortex import kernels
 
             self._add_and_normalise, self._attend = kernels.add_and_normalise, kernels.attend

@@ -12,9 +12,11 @@ from models.connectome.base import ConnectomeModel, Output
 from models.connectome.cortex.fast import BATCH_SIZES, FastCortex
 from models.connectome.cortex.network import Cortex, CortexConfig
 from models.connectome.networks import fill_edges
-from models.devices import Graphed
+from models.tuning import HALF, Choice, Forward, Graphed, TunedPath, choose_path, require_triton
 
 PLAIN_BATCH = 64
+# The check at the start uses made-up subjects, about as far from the centre in Fisher z as real ones.
+CHECKED_SUBJECTS, SPREAD = 7, 0.2
 
 
 class CortexModel(ConnectomeModel):
@@ -30,7 +32,7 @@ class CortexModel(ConnectomeModel):
         self.device = network.positions.device
         self.embedding_width = network.config.embedding
         self._origin = torch.tensor(centre[0] * bool(scale), device=self.device)
-        self._graphed: Graphed | None = None
+        self._choice = Choice("plain", self._plain, {})
 
     @classmethod
     def from_state(
@@ -47,9 +49,25 @@ class CortexModel(ConnectomeModel):
         network.eval().requires_grad_(False)
         model = cls(atlas, tensors["centre"].numpy(), network, config["scale"], config["scored"])
         if device.type == "cuda":
-            fast = FastCortex(network, torch.float16)
-            model._graphed = Graphed(lambda edges: model._forward(edges, fast), model._origin, BATCH_SIZES)
+            model.tune()
         return model
+
+    def tune(self) -> None:
+        """Serve by the fastest half-precision path that agrees with the plain pass on this device."""
+        config = self.network.config
+
+        def graphed(triton: bool) -> Forward:
+            if triton:
+                require_triton(self.device)
+            fast = FastCortex(self.network, torch.float16, triton)
+            return Graphed(lambda edges: self._forward(edges, fast), self._origin, BATCH_SIZES)
+
+        paths = [TunedPath("float16", HALF, lambda: graphed(triton=False))]
+        if (config.width, config.heads, config.tokens) == (1024, 16, 32):
+            paths.insert(0, TunedPath("triton", HALF, lambda: graphed(triton=True)))
+        noise = torch.randn(CHECKED_SUBJECTS, config.edges, generator=torch.Generator().manual_seed(0))
+        subjects = torch.tensor(self.centre[0], dtype=torch.float32) + (self.scale or SPREAD) * noise
+        self._choice = choose_path(self.name, paths, self._plain, [subjects])
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         config = {"sizes": asdict(self.network.config), "scale": self.scale, "scored": self.scored}
@@ -65,14 +83,13 @@ class CortexModel(ConnectomeModel):
         embeddings, reconstructions, logits = network(self.standardise(edges))
         return embeddings, reconstructions * (self.scale or 1.0) + self._origin, logits
 
+    def _plain(self, edges: Tensor) -> tuple[Tensor, ...]:
+        pieces = [self._forward(part.to(self.device), self.network) for part in edges.split(PLAIN_BATCH)]
+        return tuple(torch.cat(parts).cpu() for parts in zip(*pieces, strict=True))
+
     @torch.inference_mode()
     def run(self, features: np.ndarray) -> Output:
-        edges = torch.tensor(features[:, 0])
-        if self._graphed:
-            outputs = self._graphed(edges)
-        else:
-            pieces = [self._forward(part.to(self.device), self.network) for part in edges.split(PLAIN_BATCH)]
-            outputs = tuple(torch.cat(parts).cpu() for parts in zip(*pieces, strict=True))
+        outputs = self._choice.forward(torch.tensor(features[:, 0]))
         embeddings, reconstructions, logits = (output.numpy() for output in outputs)
         return Output(embeddings, reconstructions, logits if self.scored else None)
 
@@ -83,5 +100,6 @@ class CortexModel(ConnectomeModel):
         return {
             **super().describe(),
             "parameters": sum(weight.numel() for weight in self.network.parameters()),
-            "precision": "float16" if self._graphed else "float32",
+            "precision": "float32" if self._choice.name == "plain" else "float16",
+            **self._choice.describe(),
         }

@@ -123,6 +123,7 @@ class TrainedDecoder:
         self.description: dict[str, Any] = {
             "parameters": sum(weight.numel() for weight in model.network.parameters()),
             "device": stepper.device,
+            **(stepper.choice.describe() if isinstance(stepper, CortexFMStepper) else {}),
             **asdict(model.layout),
         }
 

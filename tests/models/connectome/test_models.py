@@ -78,7 +78,7 @@ def test_cortex_on_a_gpu_agrees_with_the_plain_forward_pass(tmp_path, everyone):
     plain = random_cortex(everyone, replace(CortexConfig(), layers=4))
     save_connectome_model(tmp_path, plain, {}, "card")
     served = load_connectome_model(str(tmp_path), torch.device("cuda"))
-    assert served.describe()["precision"] == "float16"
+    assert served.describe()["path"] == "triton"
     expected = plain.run(everyone.vectors[:, None])
     for count in (3, 33, len(everyone)):
         for found, whole in zip(served.run(everyone.vectors[:count, None]), expected, strict=True):

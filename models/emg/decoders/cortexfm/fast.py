@@ -1,103 +1,90 @@
-"""CortexFM's tuned path: a rolling window per session, and only the work that the last bin needs.
-
-Two savings are exact. The EMG tokens are constant when decoding, and so is their attention to each other
-in the first layer. The last layer needs queries for the last bin alone.
-"""
+"""CortexFM in service: a rolling window per session, through the fastest path that works on the device."""
 
 import copy
-from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from models.devices import Graphed, can_run_triton
 from models.emg.decoder import Layout
-from models.emg.decoders.cortexfm.network import CortexFM, Layer
+from models.emg.decoders.cortexfm.network import CortexFM
+from models.emg.decoders.cortexfm.onednn import OneDnn
+from models.emg.decoders.cortexfm.shortcut import Shortcut
+from models.tuning import (
+    HALF,
+    SINGLE,
+    Forward,
+    Graphed,
+    TunedPath,
+    choose_path,
+    require_triton,
+    shared_memory,
+)
 
 CUDA_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # On a CPU, larger batches fall out of the cache and only make others wait.
 CPU_TOKENS_AT_ONCE = 2048
+# With fewer tokens in a window, oneDNN's calls cost more than its products save.
+ONEDNN_FROM_TOKENS = 256
 
 
-class Shortcut:
-    """`CortexFM.decode` with the exact savings, in plain torch."""
+def on_triton(shortcut: Shortcut) -> Forward:
+    """Float16 products in our own kernels. The residual stream stays in float32."""
+    device = shortcut.network.modality.device
+    require_triton(device)
+    from models.emg.decoders.cortexfm.fused import Fused, blocks_for
 
-    @torch.no_grad()
-    def __init__(self, network: CortexFM) -> None:
-        self.network = network
-        self.layers = [layer for layer in network.backbone.layers if isinstance(layer, Layer)]
-        silence = network.modality.new_zeros(1, network.sizes.window, network.muscle_count)
-        self.emg_tokens = network.emg_tokens(silence)
-        self.emg_projected = self.layers[0].project(self.emg_tokens)
-        query, key, value = self.emg_projected
-        self.emg_query = query * query.shape[-1] ** -0.5
-        scores = self.emg_query @ key.mT
-        self.emg_attended, self.emg_log_mass = scores.softmax(-1) @ value, scores.logsumexp(-1, keepdim=True)
-
-    def __call__(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        spikes = self.network.spike_tokens(windows)
-        tokens = torch.cat([spikes, self.emg_tokens.expand(len(windows), -1, -1)], dim=1)
-        last_bin = slice(-self.network.muscle_count, None)
-        for layer in self.layers:
-            wanted = last_bin if layer is self.layers[-1] else slice(None)
-            if layer is self.layers[0]:
-                attended = self._attend_first(spikes)[:, :, wanted]
-            else:
-                query, key, value = layer.project(tokens)
-                attended = scaled_dot_product_attention(query[:, :, wanted], key, value)
-            tokens = layer.finish(tokens[:, wanted], attended)
-        return self.network.read(self.network.backbone.norm(tokens))
-
-    def _attend_first(self, spikes: Tensor) -> Tensor:
-        projected = self.layers[0].project(spikes)
-        query, key, value = projected
-        constant = self.emg_projected[1:].expand(-1, len(spikes), -1, -1, -1)
-        all_keys, all_values = torch.cat([projected[1:], constant], dim=3)
-        for_spikes = scaled_dot_product_attention(query, all_keys, all_values)
-        # All the EMG keys together act as one more key, whose score is their log-sum-exp.
-        log_mass = self.emg_log_mass.expand(len(spikes), -1, -1, -1)
-        shares = torch.cat([self.emg_query @ key.mT, log_mass], dim=-1).softmax(-1)
-        for_emg = shares[..., :-1] @ value + shares[..., -1:] * self.emg_attended
-        return torch.cat([for_spikes, for_emg], dim=2)
+    return Fused(shortcut, max(CUDA_BATCH_SIZES), blocks_for(shared_memory(device)))
 
 
-def half_precision(shortcut: Shortcut) -> Callable[[Tensor], tuple[Tensor, ...]]:
-    """The fastest float16 path for this model on its GPU. The residual stream stays in float32."""
-    network, sizes = shortcut.network, shortcut.network.sizes
-    card_shape = (sizes.width, sizes.heads, sizes.feedforward, sizes.window) == (192, 6, 768, 64)
-    if (
-        card_shape
-        and sizes.layers > 1
-        and network.muscle_count <= 64
-        and can_run_triton(network.modality.device)
-    ):
-        from models.emg.decoders.cortexfm.fused import Fused
-
-        return Fused(shortcut, max(CUDA_BATCH_SIZES))
-
-    def under_autocast(windows: Tensor) -> tuple[Tensor, ...]:
-        with torch.autocast("cuda", torch.float16, cache_enabled=False):
+def under_autocast(shortcut: Shortcut) -> Forward:
+    def forward(windows: Tensor) -> tuple[Tensor]:
+        with torch.autocast(windows.device.type, torch.float16, cache_enabled=False):
             return (torch.cat([part.float() for part in shortcut(windows)], dim=1),)
 
-    return under_autocast
+    return forward
+
+
+def tuned_paths(network: CortexFM, gpu: bool) -> list[TunedPath]:
+    """The paths that suit the network's sizes, fastest first. Each takes and gives tensors on the CPU."""
+    sizes, shortcut = network.sizes, cache(lambda: Shortcut(network))
+
+    def graphed(side_by_side: Forward) -> Forward:
+        row = network.modality.new_zeros(sizes.window, len(network.spike_tokenizer.units))
+        graphs = Graphed(side_by_side, row, CUDA_BATCH_SIZES)
+        return lambda windows: graphs(windows)[0].tensor_split([network.feature_count], dim=1)
+
+    paths = []
+    card_shape = (sizes.width, sizes.heads, sizes.feedforward, sizes.window) == (192, 6, 768, 64)
+    if gpu and card_shape and sizes.layers > 1 and network.muscle_count <= 64:
+        paths.append(TunedPath("triton", HALF, lambda: graphed(on_triton(shortcut()))))
+    if gpu:
+        paths.append(TunedPath("float16", HALF, lambda: graphed(under_autocast(shortcut()))))
+    elif sizes.window * (1 + network.muscle_count) >= ONEDNN_FROM_TOKENS:
+        paths.append(TunedPath("onednn", SINGLE, lambda: OneDnn(shortcut())))
+    return [*paths, TunedPath("float32", SINGLE, lambda: _from_cpu(shortcut(), network.modality.device))]
+
+
+def _from_cpu(forward: Forward, device: torch.device) -> Forward:
+    return lambda windows: tuple(part.cpu() for part in forward(windows.to(device)))
 
 
 class CortexFMStepper:
     """A session's state is the scaled input of the window's earlier bins, zeros at the start."""
 
     def __init__(self, network: CortexFM, device: torch.device) -> None:
+        network, gpu = copy.deepcopy(network).to(device).eval(), device.type == "cuda"
         self.device = str(device)
         self._window, self._features = network.sizes.window, network.feature_count
-        self._shortcut = Shortcut(copy.deepcopy(network).to(device).eval())
-        self._graphed = None
-        self.slice_bins = max(1, CPU_TOKENS_AT_ONCE // (self._window * (1 + network.muscle_count)))
-        if device.type == "cuda":
-            row = torch.zeros(self._window, len(network.spike_tokenizer.units), device=device)
-            self._graphed = Graphed(half_precision(self._shortcut), row, CUDA_BATCH_SIZES)
-            self.slice_bins = max(CUDA_BATCH_SIZES)
+        on_cpu = max(1, CPU_TOKENS_AT_ONCE // (self._window * (1 + network.muscle_count)))
+        self.slice_bins = max(CUDA_BATCH_SIZES) if gpu else on_cpu
+        self._plain = _from_cpu(network.decode, device)
+        shape, random = (self._window, len(network.spike_tokenizer.units)), torch.Generator().manual_seed(0)
+        # On a GPU, one window and several go through different kernels.
+        batches = [torch.randn(size, *shape, generator=random) for size in ((1, 5) if gpu else (1,))]
+        self.choice = choose_path("cortexfm", tuned_paths(network, gpu), self._plain, batches)
 
     def start(self, layout: Layout) -> np.ndarray:
         return np.zeros((self._window - 1, layout.units), np.float32)
@@ -112,12 +99,11 @@ class CortexFMStepper:
         outputs = outputs.reshape(sessions, bins, -1)
         return history[:, bins:], outputs[..., : self._features], outputs[..., self._features :]
 
+    @torch.inference_mode()
     def run(self, windows: Tensor) -> np.ndarray:
         """Windows (batch, window, units) to features and EMG, side by side."""
-        if self._graphed:
-            outputs = self._graphed(windows)[0].numpy()
-            # Extreme weights can overflow the half-precision path; float32 then does the batch.
-            if np.isfinite(outputs).all():
-                return outputs
-        with torch.inference_mode():
-            return torch.cat(self._shortcut(windows.to(self.device)), dim=1).cpu().numpy()
+        outputs = np.concatenate([part.numpy() for part in self.choice.forward(windows)], axis=1)
+        # An extreme window can overflow half precision. It alone is redone, so that no other's result moves.
+        for row in np.flatnonzero(~np.isfinite(outputs).all(axis=1)).tolist():
+            outputs[row] = torch.cat(self._plain(windows[row, None]), dim=1)[0].numpy()
+        return outputs

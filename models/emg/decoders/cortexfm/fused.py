@@ -1,27 +1,46 @@
 """`Shortcut` on the Triton kernels: the weights laid out for them, and the order of their launches."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from models.emg.decoders.cortexfm import kernels
 from models.emg.decoders.cortexfm.network import Layer
-
-if TYPE_CHECKING:
-    from models.emg.decoders.cortexfm.fast import Shortcut
+from models.emg.decoders.cortexfm.shortcut import Shortcut
+from models.tuning import PathError
 
 WIDTH, HEADS, WINDOW = 192, 6, 64
 LOG2_E = math.log2(math.e)
 QUERY_SCALE = LOG2_E / math.sqrt(WIDTH // HEADS)
 
-# The best of a search on an H100, by the largest batch that each suits.
-ADVANCE: dict[int, dict[str, int]] = {
-    1: {"ROWS": 16, "STEP": 128, "num_warps": 4, "num_stages": 3},
-    64: {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 3},
-}
+FEW_ROWS = 16
 ATTEND = {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 3}
+
+
+class Blocks(NamedTuple):
+    """Block sizes for the rest of a layer: with few tokens (a batch of 1, or the last bin), and with many."""
+
+    few: dict[str, int]
+    many: dict[str, int]
+
+
+def _blocks(step: int) -> Blocks:
+    launch = {"num_warps": 4, "num_stages": 3}
+    return Blocks({"ROWS": FEW_ROWS, "STEP": step, **launch}, {"ROWS": 64, "STEP": 32, **launch})
+
+
+# By the bytes of shared memory that a GPU must allow a block. The first is the best of a search on an H100.
+# The other takes the longest step through the hidden channels that fits the smaller GPUs.
+BLOCKS = {232_448: _blocks(128), 166_912: _blocks(64), 101_376: _blocks(32)}
+
+
+def blocks_for(shared_memory: int) -> Blocks:
+    fitting = [needed for needed in BLOCKS if needed <= shared_memory]
+    if not fitting:
+        raise PathError(f"The kernels need {min(BLOCKS):,} bytes of shared memory, not {shared_memory:,}.")
+    return BLOCKS[max(fitting)]
 
 
 def _folded(norm: nn.LayerNorm, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,8 +68,8 @@ def _remainder(layer: Layer) -> tuple[Tensor, ...]:
 
 class Fused:
     @torch.no_grad()
-    def __init__(self, shortcut: "Shortcut", largest_batch: int) -> None:
-        network = shortcut.network
+    def __init__(self, shortcut: Shortcut, largest_batch: int, blocks: Blocks) -> None:
+        network, self.blocks = shortcut.network, blocks
         self._muscles = network.muscle_count
         self._length = WINDOW * (1 + self._muscles)
         self._projections = [_projection(layer) for layer in shortcut.layers]
@@ -59,12 +78,12 @@ class Fused:
         self._embedding = (
             spikes.units.half(),
             spikes.positions[:WINDOW] + network.modality[0],
-            spikes.count_scale.abs().item(),
+            spikes.count_scale,
         )
         head: Any = network.emg_head
         norm = network.backbone.norm
         hidden = _folded(head[0], head[1].weight, head[1].bias)
-        self._head = norm.weight, norm.bias, *hidden, head[3].weight, head[3].bias.item()
+        self._head = norm.weight, norm.bias, *hidden, head[3].weight, head[3].bias
         self._constant = shortcut.emg_attended.contiguous(), (shortcut.emg_log_mass * LOG2_E).contiguous()
 
         def buffers() -> list[Tensor]:
@@ -85,32 +104,29 @@ class Fused:
         """float32 (batch, 64, units) to features and EMG, side by side."""
         batch, _, units = windows.shape
         length, attended, current = self._length, self._attended, self._first
-        kernels.embed[WINDOW // 16, batch](
-            windows, *self._embedding, *self._projections[0], *current, units, length, ROWS=16
+        kernels.embed[WINDOW // FEW_ROWS, batch](
+            windows, *self._embedding, *self._projections[0], *current, units, length, ROWS=FEW_ROWS
         )
-        advance = ADVANCE[min(size for size in ADVANCE if size >= batch)]
-        attend = ATTEND | {"STEP": math.gcd(ATTEND["STEP"], length - WINDOW)}
+        advance = self.blocks.few if batch == 1 else self.blocks.many
         for remainder, projection in zip(self._remainders, self._projections[1:], strict=False):
-            kernels.attend[length // attend["ROWS"], HEADS, batch](
-                *current[1:], attended, *self._constant, 0, current is self._first, length, **attend
+            kernels.attend[length // ATTEND["ROWS"], HEADS, batch](
+                *current[1:], attended, *self._constant, 0, length, current is self._first, **ATTEND
             )
             kernels.advance[(batch * length // advance["ROWS"],)](
                 current[0], attended, *remainder, *projection, *self._later, **advance
             )
             current = self._later
-        rows = max(16, 1 << (self._muscles - 1).bit_length())
-        kernels.attend[1, HEADS, batch](
-            *current[1:], attended, *self._constant, length - rows, False, length, **attend | {"ROWS": rows}
+        groups = math.ceil(self._muscles / FEW_ROWS)
+        start = length - groups * FEW_ROWS
+        kernels.attend[groups, HEADS, batch](
+            *current[1:], attended, *self._constant, start, length, False, **ATTEND | {"ROWS": FEW_ROWS}
         )
-        outputs = windows.new_empty(batch, WIDTH + self._muscles)
-        kernels.read[(batch,)](
-            current[0],
-            attended,
-            *self._remainders[-1],
-            *self._head,
-            outputs,
-            self._muscles,
-            length,
-            **ADVANCE[1] | {"ROWS": rows},
+        # A single group fills its row, which spares two launches.
+        outputs = (windows.new_empty if groups == 1 else windows.new_zeros)(
+            batch, groups, WIDTH + self._muscles
         )
-        return (outputs,)
+        last = *self._remainders[-1], *self._head
+        kernels.read[batch, groups](
+            current[0], attended, *last, outputs, self._muscles, length, **self.blocks.few
+        )
+        return (outputs[:, 0] if groups == 1 else outputs.sum(1),)

@@ -2,6 +2,7 @@
 
 Triton's blocks are powers of two, so a token's 192 channels travel as a `wide` part of 128 and a `narrow`
 part of 64. Matrices are float16, shaped (outputs, inputs), with the LayerNorm before them folded in.
+The numbers of units and muscles are run-time arguments, so one compilation serves every layout.
 """
 
 import triton
@@ -68,7 +69,7 @@ def _project(
         )
     for first in range(0, WIDTH, NARROW):
         outputs = first + tl.arange(0, NARROW)
-        value = _linear(wide, narrow, weight, bias, 2 * WIDTH + outputs)
+        value = _linear(wide, narrow, weight, bias, outputs + 2 * WIDTH)
         tl.store(values + rows * WIDTH + outputs[None, :], value)
 
 
@@ -88,7 +89,7 @@ def _finish(
     """A layer after its attention. The 768 hidden channels never leave the registers."""
     attended_wide, attended_narrow = _load(attended + rows * WIDTH)
     wide, narrow = _load(tokens + rows * WIDTH)
-    wide_outputs, narrow_outputs = tl.arange(0, WIDE), WIDE + tl.arange(0, NARROW)
+    wide_outputs, narrow_outputs = tl.arange(0, WIDE), tl.arange(0, NARROW) + WIDE
     wide += _linear(attended_wide, attended_narrow, out_weight, out_bias, wide_outputs)
     narrow += _linear(attended_wide, attended_narrow, out_weight, out_bias, narrow_outputs)
     normal_wide, normal_narrow = _normalise(wide, narrow)
@@ -102,35 +103,35 @@ def _finish(
     return wide + bias_wide, narrow + bias_narrow
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["unit_count"])
 def embed(
     windows: tensor,
     unit_weight: tensor,
     positions: tensor,
-    count_scale: float,
+    count_scale: tensor,
     weight: tensor,
     bias: tensor,
     tokens: tensor,
     query_keys: tensor,
     values: tensor,
-    UNITS: constexpr,
-    LENGTH: constexpr,
+    unit_count: int,
+    length: int,
     ROWS: constexpr,
 ) -> None:
     """The spike tokens, and their q, k and v for the first layer. `unit_weight` is (units, 192)."""
     bins = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     wide, narrow = _load(positions + bins * WIDTH)
-    for first in range(0, UNITS, 32):
+    for first in range(0, unit_count, 32):
         units = first + tl.arange(0, 32)
-        cells = windows + (tl.program_id(1) * WINDOW + bins) * UNITS + units[None, :]
-        inputs = tl.load(cells, units[None, :] < UNITS, other=0.0)
-        size = tl.log(1 + count_scale * tl.abs(inputs))
+        cells = windows + (tl.program_id(1) * WINDOW + bins) * unit_count + units[None, :]
+        inputs = tl.load(cells, units[None, :] < unit_count, other=0.0)
+        size = tl.log(1 + tl.abs(tl.load(count_scale) * inputs))
         compressed = tl.where(inputs < 0, -size, size).to(tl.float16)
         # Past the last unit the inputs are zero, so any row of weights will do.
-        weight_wide, weight_narrow = _load(unit_weight + tl.minimum(units, UNITS - 1)[:, None] * WIDTH)
+        weight_wide, weight_narrow = _load(unit_weight + tl.minimum(units, unit_count - 1)[:, None] * WIDTH)
         wide = tl.dot(compressed, weight_wide, wide)
         narrow = tl.dot(compressed, weight_narrow, narrow)
-    rows = tl.program_id(1) * LENGTH + bins
+    rows = tl.program_id(1) * length + bins
     _store(tokens + rows * WIDTH, wide, narrow)
     _project(wide, narrow, weight, bias, query_keys, values, rows)
 
@@ -142,20 +143,20 @@ def attend(
     attended: tensor,
     emg_attended: tensor,
     emg_log_mass: tensor,
-    START: constexpr,
+    start: int,
+    length: int,
     FIRST_LAYER: constexpr,
-    LENGTH: constexpr,
     ROWS: constexpr,
     STEP: constexpr,
 ) -> None:
-    """Attention for the queries from token `START` on. Queries come scaled for base-2 exponentials.
+    """Attention for the queries from token `start` on. Queries come scaled for base-2 exponentials.
 
     With heads 32 wide, a running maximum and its rescaling cost as much as the products. So each row is
     shifted once, by its best score among the spike keys, and the shares go through bfloat16, which has
     float32's range. A later score 80 above that would overflow; the row is then NaN, for the caller to see.
     """
-    positions = START + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    base = tl.program_id(2) * LENGTH
+    positions = start + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    base = tl.program_id(2) * length
     channels = tl.program_id(1) * HEAD + tl.arange(0, HEAD)
     queries = tl.load(query_keys + (base + positions)[:, None] * 2 * WIDTH + channels[None, :])
     keys = query_keys + base * 2 * WIDTH + WIDTH + channels[:, None]
@@ -168,14 +169,14 @@ def attend(
     mass = tl.sum(shares, 1)
     total = tl.dot(shares.to(tl.bfloat16), tl.load(values + spikes[:, None] * WIDTH))
     if FIRST_LAYER and tl.program_id(0) * ROWS >= WINDOW:
-        constant = tl.program_id(1) * (LENGTH - WINDOW) + positions - WINDOW
+        constant = tl.program_id(1) * (length - WINDOW) + positions - WINDOW
         share = tl.exp2(tl.load(emg_log_mass + constant) - shift)
         mass += share
         total += share[:, None] * tl.load(
             emg_attended + constant[:, None] * HEAD + tl.arange(0, HEAD)[None, :]
         )
     else:
-        for first in range(WINDOW, LENGTH, STEP):
+        for first in range(WINDOW, length, STEP):
             others = first + tl.arange(0, STEP)
             later = tl.exp2(tl.dot(queries, tl.load(keys + others[None, :] * 2 * WIDTH)) - shift[:, None])
             mass += tl.sum(later, 1)
@@ -211,7 +212,7 @@ def advance(
     _project(wide, narrow, weight, bias, query_keys, values, rows)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["muscle_count"])
 def read(
     tokens: tensor,
     attended: tensor,
@@ -226,16 +227,19 @@ def read(
     head_weight: tensor,
     head_bias: tensor,
     emg_weight: tensor,
-    emg_bias: float,
+    emg_bias: tensor,
     outputs: tensor,
-    MUSCLES: constexpr,
-    LENGTH: constexpr,
+    muscle_count: int,
+    length: int,
     ROWS: constexpr,
     STEP: constexpr,
 ) -> None:
-    """From the last layer's attention, for the last `ROWS` tokens, to one row of features and EMG."""
-    muscles = MUSCLES - ROWS + tl.arange(0, ROWS)
-    rows = (tl.program_id(0) + 1) * LENGTH - MUSCLES + muscles[:, None]
+    """From the last layer's attention to a row of features and EMG, for each group of `ROWS` muscles.
+
+    Groups are counted back from the last muscle. A window's result is the sum of its groups' rows.
+    """
+    muscles = muscle_count - (tl.program_id(1) + 1) * ROWS + tl.arange(0, ROWS)
+    rows = (tl.program_id(0) + 1) * length - muscle_count + muscles[:, None]
     wide, narrow = _finish(
         tokens, attended, rows, out_weight, out_bias, up_weight, up_bias, down_weight, down_bias, STEP
     )
@@ -243,12 +247,12 @@ def read(
     gain_wide, gain_narrow = _load(norm_weight)
     bias_wide, bias_narrow = _load(norm_bias)
     wide, narrow = wide * gain_wide + bias_wide, narrow * gain_narrow + bias_narrow
-    outputs += tl.program_id(0) * (WIDTH + MUSCLES)
-    share = tl.where(muscles >= 0, 1 / MUSCLES, 0.0)[:, None]
+    outputs += (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * (WIDTH + muscle_count)
+    share = tl.where(muscles >= 0, 1 / muscle_count, 0.0)[:, None]
     _store(outputs, tl.sum(wide * share, 0)[None, :], tl.sum(narrow * share, 0)[None, :])
 
     wide, narrow = _normalise(wide, narrow)
-    emg = tl.zeros([ROWS], tl.float32) + emg_bias
+    emg = tl.zeros([ROWS], tl.float32) + tl.load(emg_bias)
     for first in range(0, WIDTH, NARROW):
         channels = first + tl.arange(0, NARROW)
         hidden = _gelu(_linear(wide, narrow, head_weight, head_bias, channels))
