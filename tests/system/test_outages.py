@@ -83,7 +83,7 @@ def test_on_a_full_disk_calibrating_fails_clearly_and_streams_go_on(tmp_path):
         for session in ("running", "later"):
             calibrated(client, session)
         assert is_close(decoded(client, "running", SPIKES[:20], 0), expected[:20])
-        cap(server.process, resource.RLIMIT_FSIZE, (tmp_path / "test.db-wal").stat().st_size + 1000)
+        cap(server.process, resource.RLIMIT_FSIZE, 4096)  # Less than a page and its journal's header.
         for answer in (
             post_calibration(client, "running", 1),
             post_calibration(client, "new"),
@@ -118,7 +118,7 @@ def test_no_spike_connectome_or_subject_id_is_left_on_disk(tmp_path):
             answer = client.post("/abide/embed", files={"files": ("sub-private.npy", content)})
             assert answer.status_code == status
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert {path.name for path in files} == {"test.db", "test.db-wal", "test.db-shm", server.log.name}
+    assert {path.name for path in files} == {"test.db", server.log.name}
     written = b"".join(path.read_bytes() for path in files)
     assert b"clinic" in written and b"sub-private" not in written
     for row in [*SPIKES[:500:50], *COHORT[:, :4]]:
