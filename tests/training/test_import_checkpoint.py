@@ -84,7 +84,7 @@ def assert_same(tensors, expected):
 def refusal(ours, theirs, key_map=None):
     with pytest.raises(CheckpointError) as caught:
         match_tensors(ours, theirs, key_map or {})
-    return str(caught.value)
+    return "\n".join([str(caught.value), *caught.value.__notes__])
 
 
 def offered_map(message):
@@ -95,8 +95,8 @@ ELEVEN_LAYERS = numbered_state(layers=11)
 
 
 @given(st.randoms(use_true_random=True))
-def test_tensors_are_found_in_any_order(random):
-    theirs = list(foreign(ELEVEN_LAYERS).items())
+def test_our_names_are_found_after_a_prefix_in_any_order(random):
+    theirs = [(f"model.net.{name}", tensor) for name, tensor in ELEVEN_LAYERS.items()]
     random.shuffle(theirs)
     assert_same(match_tensors(ELEVEN_LAYERS, dict(theirs), {})[0], ELEVEN_LAYERS)
 
@@ -112,39 +112,42 @@ def test_the_cards_sizes_match_by_order_alone(kind):
     assert match_tensors(ours, theirs, {})[1] == dict(zip(ours, theirs, strict=True))
 
 
+def test_other_names_are_matched_by_order_around_the_key_map():
+    ours = numbered_state()
+    theirs = foreign(ours)
+    assert_same(match_tensors(ours, theirs, {})[0], ours)
+    theirs["model.modality_embed.weight"] = theirs.pop("model.modality_embed.weight")
+    assert "model.final_norm.weight" in offered_map(refusal(ours, theirs))["backbone.norm.weight"]
+    assert_same(match_tensors(ours, theirs, {"modality": "model.modality_embed.weight"})[0], ours)
+
+
+def test_names_overrule_an_order_that_also_fits():
+    ours = numbered_state()
+    swapped = [name.replace("norm1", "#").replace("norm2", "norm1").replace("#", "norm2") for name in ours]
+    assert_same(match_tensors(ours, {name: ours[name] for name in swapped}, {})[0], ours)
+
+
 def test_look_alikes_are_refused_until_the_key_map_settles_them():
     ours = numbered_state()
-    loose = {"spike_tokenizer.positions": "first_table", "emg_tokenizer.positions": "second_table"}
-    theirs = foreign(ours, RENAMED | loose)
-    theirs["model.first_table"] = theirs.pop("model.first_table")
+    theirs, loose = dict(ours), {"spike_tokenizer.positions": "first", "emg_tokenizer.positions": "second"}
+    for name, other in loose.items():
+        theirs[other] = theirs.pop(name)
     key_map = offered_map(refusal(ours, theirs))
-    assert key_map == dict.fromkeys(loose, "model.second_table | model.first_table")
+    assert {name: set(value.split(" | ")) for name, value in key_map.items()} == {
+        name: {"first", "second"} for name in loose
+    }
     with pytest.raises(InputError, match="no such tensor"):
         match_tensors(ours, theirs, key_map)
-    assert_same(match_tensors(ours, theirs, {"emg_tokenizer.positions": "model.second_table"})[0], ours)
-
-
-def test_two_heads_of_one_shape_are_not_guessed():
-    ours = numbered_state(units=8)
-    theirs = foreign(ours)
-    assert {"spike_head.3.weight", "projector.3.weight"} < set(offered_map(refusal(ours, theirs)))
-    head = {
-        name: name.replace("spike_head", "model.spike_recon.net") for name in ours if "spike_head" in name
-    }
-    assert_same(match_tensors(ours, theirs, head)[0], ours)
-
-
-def test_unnumbered_norms_out_of_order_are_not_guessed():
-    ours = numbered_state()
-    theirs = {k.replace("norm1", "pre_attention").replace("norm2", "before_ffn"): t for k, t in ours.items()}
-    assert_same(match_tensors(ours, theirs, {})[0], ours)
-    assert all(".norm" in name for name in offered_map(refusal(ours, dict(sorted(theirs.items())))))
+    assert set(offered_map(refusal(ours, theirs, {name: name for name in ours if name not in loose}))) == set(
+        ours
+    )
+    assert_same(match_tensors(ours, theirs, {"emg_tokenizer.positions": "second"})[0], ours)
 
 
 def test_a_square_table_needs_its_orientation():
     ours = numbered_state(units=16, projection=4)
     theirs, linear = foreign(ours), "model.spike_tok.unit_proj.weight"
-    assert offered_map(refusal(ours, theirs))["spike_tokenizer.units"] == linear
+    assert offered_map(refusal(ours, theirs)) == {"spike_tokenizer.units": linear}
     assert_same(match_tensors(ours, theirs, {"spike_tokenizer.units": f"{linear}.T"})[0], ours)
 
 
