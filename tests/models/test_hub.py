@@ -1,7 +1,7 @@
 import httpx
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from cortexserve.cohort import write_cohort
 from cortexserve.errors import CheckpointError
@@ -54,6 +54,44 @@ def test_the_cache_serves_when_the_hub_is_down(hub, tmp_path):
     hub.server_close()
     assert load_checkpoint("hf://lab/decoder").fingerprint == fingerprint
     assert load_checkpoint(f"hf://lab/decoder@{commit}").fingerprint == fingerprint
+
+
+@pytest.mark.parametrize("cut_at", ["config.json", "model.safetensors", "metrics.json"])
+def test_after_an_interrupted_update_the_last_whole_commit_serves_offline(
+    hub, tmp_path, monkeypatch, caplog, cut_at
+):
+    old_commit, old = publish(hub, tmp_path / "old", seed=1)
+    load_checkpoint("hf://lab/decoder")
+    other_commit, _ = publish(hub, tmp_path / "other", seed=2)
+    load_checkpoint(f"hf://lab/decoder@{other_commit}")  # Whole and newer, but never what the name gave.
+    _, new = publish(hub, tmp_path / "new", seed=3)
+    files = hub.commits["lab/decoder", hub.heads["lab/decoder"]]
+    files[cut_at] += b"" if cut_at == "model.safetensors" else b" "  # The cache holds equal files only once.
+    fetch = file_download.http_get
+
+    def killed(url, *arguments, **options):
+        if url.endswith(cut_at):
+            raise KeyboardInterrupt
+        fetch(url, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(file_download, "http_get", killed)
+        load_checkpoint("hf://lab/decoder")
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert load_checkpoint("hf://lab/decoder").fingerprint == old and old_commit in caplog.text
+        for revision in (hub.heads["lab/decoder"], "another-branch"):
+            with pytest.raises(CheckpointError, match="Cannot fetch"):
+                load_checkpoint(f"hf://lab/decoder@{revision}")
+    assert load_checkpoint("hf://lab/decoder").fingerprint == new
+
+
+def test_a_commit_that_lacks_the_weights_is_not_hidden_by_an_older_one(hub, tmp_path):
+    publish(hub, tmp_path / "old", seed=1)
+    load_checkpoint("hf://lab/decoder")
+    hub.publish("lab/decoder", {"config.json": b"{}"})
+    with pytest.raises(CheckpointError, match="Cannot fetch"):
+        load_checkpoint("hf://lab/decoder")
 
 
 @pytest.mark.parametrize(

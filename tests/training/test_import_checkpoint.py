@@ -242,10 +242,10 @@ def test_a_hub_file_is_asked_for_by_repository_revision_and_name(tmp_path, monke
 
     def download(repository, name, revision):
         asked.append((repository, name, revision))
-        return tmp_path / name
+        return tmp_path / "snapshots/commit" / name
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert locate("hf://lab/model@v1/runs/best.ckpt") == tmp_path / "runs/best.ckpt"
+    assert locate("hf://lab/model@v1/runs/best.ckpt") == tmp_path / "snapshots/commit/runs/best.ckpt"
     assert asked == [("lab/model", "runs/best.ckpt", "v1")]
     with pytest.raises(CheckpointError, match="hf://owner/repo/file"):
         locate("hf://lab/model")
