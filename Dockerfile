@@ -2,7 +2,8 @@
 # docs/deployment.md says how to run it.
 FROM python:3.11-slim-bookworm
 ARG VARIANT=cuda
-ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG CUDA=13.0
+ARG TORCH_BUILDS=https://download.pytorch.org/whl
 
 # On CUDA, Triton compiles its launchers when the decoder starts. The base image has Python's headers.
 RUN case "$VARIANT" in \
@@ -16,10 +17,11 @@ ENV PATH=/opt/environment/bin:$PATH
 ENV PIP_NO_CACHE_DIR=1
 WORKDIR /opt/source
 
-# torch has a layer of its own, so that a change of the source does not fetch it again.
+# torch has a layer of its own, so that a change of the source does not fetch it again. PyPI's is for CUDA 13.0.
 COPY constraints.txt ./
 RUN python -m venv /opt/environment
-RUN if [ "$VARIANT" = cpu ]; then pip install --constraint constraints.txt --no-deps --index-url "$CPU_TORCH_INDEX" torch; fi \
+RUN build=$([ "$VARIANT" = cpu ] && echo cpu || echo "cu$CUDA" | tr -d .) \
+    && if [ "$build" != cu130 ]; then pip install --constraint constraints.txt --no-deps --index-url "$TORCH_BUILDS/$build" torch; fi \
     && pip install --constraint constraints.txt torch
 
 COPY pyproject.toml README.md LICENSE* ./

@@ -1,10 +1,10 @@
 # One replica per GPU: docker compose -f docker/compose.yaml -f docker/compose.gpu.yaml up --build
 x-cuda: &cuda
-  image: cortexserve:cuda
   build:
     context: ..
     args:
       VARIANT: cuda
+      CUDA: ${CUDA:-13.0}
   environment:
     # Not auto: a replica that cannot see its GPU must stop, not decode slowly.
     CORTEXSERVE_DEVICE: cuda

@@ -1,7 +1,7 @@
 # Two replicas on the CPU behind nginx, sharing PostgreSQL. See docs/deployment.md.
 
 x-replica: &replica
-  image: cortexserve:cpu
+  # No image name: two builds of one tag collide. The replicas still share their layers.
   build:
     context: ..
     args:
@@ -14,7 +14,11 @@ x-replica: &replica
     CORTEXSERVE_CONNECTOME: ${CORTEXSERVE_CONNECTOME:-networks}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
-    - ${CHECKPOINTS:-../runs}:/checkpoints:ro
+    # In the short form, Docker would create a missing folder as root, where training cannot write.
+    - type: bind
+      source: ${CHECKPOINTS:-../runs}
+      target: /checkpoints
+      read_only: true
   depends_on:
     database:
       condition: service_healthy

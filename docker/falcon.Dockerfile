@@ -4,7 +4,13 @@ FROM python:3.11-slim
 # On CUDA, Triton compiles its launchers when the decoder starts.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml constraints.txt README.md /source/
+# The host is EvalAI's, so the default is the build that accepts the oldest drivers and cards.
+ARG CUDA=12.6
+ARG TORCH_BUILDS=https://download.pytorch.org/whl
+COPY constraints.txt /source/
+RUN pip install --no-cache-dir --constraint /source/constraints.txt --no-deps --index-url "$TORCH_BUILDS/cu$(echo "$CUDA" | tr -d .)" torch
+
+COPY pyproject.toml README.md /source/
 COPY app /source/app
 COPY cortexserve /source/cortexserve
 COPY models /source/models

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 import yaml
 
@@ -59,9 +60,19 @@ def test_the_proxys_replicas_have_the_key_and_time_to_shut_down():
         assert replica["build"]["args"] == {"VARIANT": "cpu"}
 
 
+def test_no_two_builds_share_a_tag_and_docker_creates_no_folder():
+    for found, replicas in (services(), services("compose.gpu.yaml")):
+        tags = [service.get("image", name) for name, service in found.items() if "build" in service]
+        assert len(set(tags)) == len(tags) == 2
+        for (mount,) in (replica["volumes"] for replica in replicas):
+            assert mount["type"] == "bind" and not mount.get("bind", {}).get("create_host_path")
+            assert mount["read_only"] and Path(mount["source"], ".gitkeep").is_file()
+
+
 def test_the_gpu_override_gives_each_replica_its_own():
     for number, replica in enumerate(services("compose.gpu.yaml")[1]):
         (device,) = replica["deploy"]["resources"]["reservations"]["devices"]
-        assert device["device_ids"] == [str(number)] and replica["build"]["args"] == {"VARIANT": "cuda"}
+        assert device["device_ids"] == [str(number)]
+        assert replica["build"]["args"] == {"VARIANT": "cuda", "CUDA": "13.0"}
         environment = replica["environment"]
         assert environment["CORTEXSERVE_DEVICE"] == "cuda" and environment["CORTEXSERVE_API_KEY"]
