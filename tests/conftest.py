@@ -20,6 +20,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "system" in item.path.parent.parts[-1:]:
             item.add_marker(pytest.mark.system)
+        if item.get_closest_marker("posix") and os.name == "nt":
+            item.add_marker(pytest.mark.skip(reason="needs a POSIX system"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs CUDA"))
 

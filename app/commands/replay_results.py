@@ -50,7 +50,7 @@ def save_results(paths: list[Path], run: Run, summary: dict[str, Any]) -> None:
             latency_ms=run.latencies_s * 1000,
         )
     with replacing(facts) as scratch:
-        scratch.write_text(json.dumps(summary, indent=2) + "\n")
+        scratch.write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
     with replacing(plot) as scratch:
         _plot(scratch, run, summary)
 

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-import resource
+import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +12,7 @@ import httpx
 
 from tests.support.service import free_port
 
-FORKS = multiprocessing.get_context("forkserver")
+FORKS = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 FORKS.set_forkserver_preload(["app.http.launcher", "app.cli", "pytest", "httpx", "starlette.testclient"])
 
 
@@ -66,6 +66,8 @@ def forked(folder, *flags, port=None, database=None, key=None, prepare=None):
 
 def cap(process, kind, value):
     """Lower a running process's soft limit, or with None lift it again."""
+    import resource
+
     _, hard = resource.prlimit(process.pid, kind)
     resource.prlimit(process.pid, kind, (hard if value is None else value, hard))
 

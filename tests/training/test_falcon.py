@@ -91,6 +91,7 @@ def test_falcons_test_phase_gives_our_r2(bundle, dandiset):
         assert np.mean(ours) > 0.2
 
 
+@pytest.mark.posix
 def test_the_images_start_command_scores_minival(bundle, dandiset, tmp_path):
     dockerfile = (ROOT / "docker/falcon.Dockerfile").read_text()
     environment = os.environ | dict(re.findall(r"^ENV (\w+)=(.*)", dockerfile, re.MULTILINE))

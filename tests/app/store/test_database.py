@@ -149,6 +149,7 @@ def test_readers_and_writers_at_once_all_get_their_turn(tmp_path):
         asyncio.run(sessions(store.calibrations))
 
 
+@pytest.mark.posix
 def test_the_file_is_private_and_commits_survive_a_power_cut(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     with closing(Store("sqlite:///~/new/test.db")) as opened, opened._engine.connect() as connection:

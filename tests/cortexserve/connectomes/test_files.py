@@ -302,6 +302,7 @@ def test_a_word_in_the_first_row_does_not_cost_a_parcel(tmp_path):
         read(path)
 
 
+@pytest.mark.posix
 def test_folders_tell_subjects_apart(tmp_path):
     for name in ("a/sub-01/sub-01_relmat.tsv", "b/sub-01/sub-01_relmat.tsv", "c/x/fc.csv", "c/y/fc.csv"):
         write_table(tmp_path / name, r_matrix())

@@ -218,6 +218,7 @@ def test_recordings_that_do_not_belong_together(tmp_path, first, second, message
         read_recordings([save(tmp_path / "a.npz", **first), save(tmp_path / "b.npz", **second)])
 
 
+@pytest.mark.posix
 def test_folders_are_searched_at_any_depth_and_each_recording_is_taken_once(tmp_path):
     monday = save(tmp_path / "monday" / "rig.npz")
     save(tmp_path / "week" / "tuesday" / "rig.npz", emg=DAY.emg + 1)
