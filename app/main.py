@@ -12,8 +12,7 @@ from app.abide.routes import scoring as abide
 from app.abide.routes import sites as abide_sites
 from app.abide.serving import Connectomes
 from app.console import routes as console
-from app.decoding.routes import calibrate, decode, sessions
-from app.decoding.routes import websocket as stream
+from app.decoding.routes import calibrate, decode, sessions, websocket
 from app.http import operations
 from app.http.errors import HANDLERS, REFUSALS
 from app.http.gate import Gate
@@ -27,13 +26,13 @@ DESCRIPTION = """Spikes to muscle activity in real time, and fMRI connectome emb
 For research only, never diagnosis. To try decoding here, run the `/calibrate` example first."""
 
 
-def create_app(settings: Settings, service: Service | None = None) -> FastAPI:
-    """The models load when the server starts, unless a `service` has loaded them already."""
+def create_app(settings: Settings | None = None, service: Service | None = None) -> FastAPI:
+    """The settings are read and the models load when the server starts, unless a `service` has them."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         configure_logs()
-        app.state.service = service or Service(settings)
+        app.state.service = service or Service(settings or read_settings())
         app.state.connectomes = Connectomes(app.state.service)
         async with app.state.service.running():
             with closing(app.state.connectomes):
@@ -51,17 +50,17 @@ def create_app(settings: Settings, service: Service | None = None) -> FastAPI:
         responses=REFUSALS,
     )
     connectomes = abide, abide_analyses, abide_sites, abide_files
-    for routes in (calibrate, decode, stream, sessions, *connectomes, operations, console):
+    for routes in (calibrate, decode, websocket, sessions, *connectomes, operations, console):
         app.include_router(routes.router)
-    app.add_middleware(Gate, settings=settings)
+    app.add_middleware(Gate)
     add_examples(
         app,
         lambda: (
-            calibrate.examples(app.state.service)
+            calibrate.examples(app.state.service.sessions.runner(None).decoder)
             | connectomes_openapi.examples(app.state.service.connectome.atlas)
         ),
     )
     return app
 
 
-app = create_app(read_settings())
+app = create_app()

@@ -1,20 +1,40 @@
 """What `/metrics` reports."""
 
+from collections.abc import Sequence
+
 from prometheus_client import Counter, Gauge, Histogram
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0)
+_BY = ["decoder"]
 
-QUEUE_SECONDS = Histogram(
-    "cortexserve_queue_seconds", "Time that live bins wait for a batch", buckets=_SECONDS
-)
-COMPUTE_SECONDS = Histogram("cortexserve_compute_seconds", "Time that a live batch takes", buckets=_SECONDS)
-BATCH_SIZE = Histogram("cortexserve_batch_size", "Requests in a live batch", buckets=[2**n for n in range(9)])
-BINS = Counter("cortexserve_bins", "Bins decoded")
-LATE_BINS = Counter("cortexserve_late_bins", "Bins answered later than their own duration")
-MISSED_BINS = Counter("cortexserve_missed_bins", "Bins skipped with on_gap=continue")
-SESSIONS = Gauge("cortexserve_sessions", "Sessions in memory")
-LOOP_LAG_SECONDS = Gauge("cortexserve_loop_lag_seconds", "How far the event loop is behind")
+_QUEUE = Histogram("cortexserve_queue_seconds", "Time that live bins wait for a batch", _BY, buckets=_SECONDS)
+_COMPUTE = Histogram("cortexserve_compute_seconds", "Time that a live batch takes", _BY, buckets=_SECONDS)
+_SIZE = Histogram("cortexserve_batch_size", "Requests in a live batch", _BY, buckets=[2**n for n in range(9)])
+_BINS = Counter("cortexserve_bins", "Bins decoded", _BY)
+_LATE = Counter("cortexserve_late_bins", "Bins answered later than their own duration", _BY)
+_MISSED = Counter("cortexserve_missed_bins", "Bins skipped with on_gap=continue", _BY)
 _REFUSALS = Counter("cortexserve_refusals", "Requests and frames refused", ["code"])
+SESSIONS = Gauge("cortexserve_sessions", "Sessions in memory", _BY)
+LOOP_LAG_SECONDS = Gauge("cortexserve_loop_lag_seconds", "How far the event loop is behind")
+
+
+class DecoderMetrics:
+    def __init__(self, name: str) -> None:
+        self._queue, self._compute, self._size = (each.labels(name) for each in (_QUEUE, _COMPUTE, _SIZE))
+        self._bins, self._late, self._missed = (each.labels(name) for each in (_BINS, _LATE, _MISSED))
+
+    def count_batch(self, arrivals: Sequence[float], began: float, ended: float) -> None:
+        self._compute.observe(ended - began)
+        self._size.observe(len(arrivals))
+        for arrival in arrivals:
+            self._queue.observe(began - arrival)
+
+    def count_bins(self, bins: int, late: bool, missed: int) -> None:
+        self._bins.inc(bins)
+        if late:
+            self._late.inc(bins)
+        if missed:
+            self._missed.inc(missed)
 
 
 def count_refusal(code: str) -> None:

@@ -38,6 +38,14 @@ NICENESS = 10
 _starting = threading.Lock()
 
 
+def prepare() -> None:
+    """Have the workers' imports begin, so that they run beside the service's own."""
+    if sys.platform == "linux":
+        from multiprocessing import forkserver
+
+        forkserver.ensure_running()
+
+
 class Workers:
     """Up to `count` processes, started as they are needed, that each run one job at a time.
 

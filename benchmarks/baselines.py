@@ -57,12 +57,21 @@ def serve_fastapi(port: int, in_onnx: bool) -> None:
     async def empty() -> dict[str, bool]:
         return {"ok": True}
 
-    @app.websocket("/decode/stream")
+    @app.websocket("/empty")
     async def echo(socket: WebSocket) -> None:
         await socket.accept()
         await socket.send_text("{}")
         async for frame in socket.iter_bytes():
             await socket.send_bytes(frame)
+
+    @app.websocket("/decode/stream")
+    async def decode_frames(socket: WebSocket, session_id: str) -> None:
+        await socket.accept()
+        await socket.send_text("{}")
+        async for frame in socket.iter_bytes():
+            counts = np.frombuffer(frame, np.uint8, offset=8).astype(np.float32)
+            emg, states[session_id] = step(counts[None], states[session_id])
+            await socket.send_bytes(frame[:8] + emg.tobytes())
 
     @app.post("/decode")
     async def decode(session_id: str, body: Bins) -> dict[str, list[list[float]]]:

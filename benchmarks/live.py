@@ -1,6 +1,7 @@
 """Live bins: one at a time, many sessions at once, and beside bulk work."""
 
 import json
+import math
 import multiprocessing
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,8 @@ from benchmarks.stock import random_model
 from benchmarks.table import heading, row, timings
 from cortexserve.wire.frames import NPY_TYPE, pack_npy
 
-SESSIONS = (5, 10, 15, 20, 30, 40, 50, 60, 80, 100, 125, 150, 175, 200, 250, 300, 350, 400)
+# Capacity is found to within this share, by trials of this length, this many times.
+PRECISION, TRIAL_S, RUNS = 0.04, 2, 3
 BASELINES = {
     "fastapi": "FastAPI, stock torch",
     "onnx": "FastAPI, ONNX Runtime",
@@ -37,7 +39,9 @@ def _contenders(
                     partial(Rig, server.port, spikes, "/empty"),
                 )
             if empty and name == "fastapi":
-                measure("FastAPI, empty WebSocket", server, partial(SocketRig, server.port, spikes))
+                measure("FastAPI, empty WebSocket", server, partial(SocketRig, server.port, spikes, "/empty"))
+            if name == "onnx":
+                measure(f"{title}, WebSocket", server, partial(SocketRig, server.port, spikes))
             measure(title, server, partial(Rig, server.port, spikes, name_in_body=name == "litserve"))
     with ours("--decoder", inputs.checkpoint("stream")) as server:
         measure("cortexserve, HTTP", server, partial(Rig, server.port, spikes))
@@ -59,38 +63,56 @@ def capacity(inputs: Inputs) -> None:
     heading("stream, the most sessions at 50 Hz with p99 under 20 ms")
 
     def measure(title: str, server: Server, connect: Callable[[], Rig]) -> None:
-        held, best, failures = 0, [np.nan], 0
-        for count in SESSIONS:
-            rigs = [connect() for _ in range(count)]
-            try:
-                latencies = on_the_clock(rigs, lambda seconds: seconds < 3)
-            except ConnectionError:
-                latencies = [np.inf]
-            for rig in rigs:
-                rig.socket.close()
-            if np.quantile(latencies, 0.99, method="higher") < PERIOD_S:
-                held, best, failures = count, latencies, 0
-            elif (failures := failures + 1) == 2:
-                break
-        row(f"{title}: {held} sessions", best, 0, resident_mb(server.process))
+        counts = [_most_sessions(connect, 20, 2)]
+        counts += [_most_sessions(connect, max(1, counts[0]), 1.15) for _ in range(RUNS - 1)]
+        print(f"  {title}: {min(counts)} to {max(counts)}, median {np.median(counts):.0f}", flush=True)
 
     _contenders(inputs, measure, empty=False)
+
+
+def _most_sessions(connect: Callable[[], Rig], count: int, factor: float) -> int:
+    """Go up or down from `count` by `factor` until the limit lies between two trials, then halve the gap."""
+    held, failed = 0, math.inf
+    while failed - held > max(1, PRECISION * held):
+        held, failed = (count, failed) if _holds(connect, count) else (held, count)
+        if failed == math.inf:
+            count = math.ceil(count * factor)
+        else:
+            count = (held + failed) // 2 if held else max(1, math.floor(count / factor))
+    return held
+
+
+def _holds(connect: Callable[[], Rig], count: int) -> bool:
+    rigs = [connect() for _ in range(count)]
+    try:
+        latencies = on_the_clock(rigs, lambda seconds: seconds < TRIAL_S)
+        return np.quantile(latencies, 0.99, method="higher") < PERIOD_S
+    except ConnectionError:
+        return False
+    finally:
+        for rig in rigs:
+            rig.socket.close()
 
 
 def interference(inputs: Inputs) -> None:
     heading("stream, a live WebSocket at 50 Hz beside bulk work")
     binary = {"content-type": NPY_TYPE}
     calibrate = "/calibrate?session_id=bulk&force=true", calibration_json(inputs.recording[:3000]), {}
+    long = calibrate[0], calibration_json(inputs.recording[:30_000]), {}
     embed = "/abide/embed", pack_npy(inputs.cohort.vectors), binary
     upload = "/abide/embed", pack_npy(np.tile(inputs.cohort.vectors, (10, 1))), binary
     replay = "/decode?session_id=replay", pack_npy(inputs.recording.spikes), binary
-    in_json = "/abide/embed", json.dumps({"vectors": inputs.cohort.vectors[:200].tolist()}).encode(), {}
+    vectors = inputs.cohort.vectors.astype(float).round(4)
+    in_json = "/abide/embed", json.dumps({"vectors": vectors[:300].tolist()}).encode(), {}
+    report = "/abide/report", pack_npy(inputs.cohort.vectors[:300]), binary
     loads = {
         "nothing else": [],
-        "60 s calibrations and 1,000-subject .npy calls to tangent": [calibrate, embed],
+        "300-subject JSON calls to tangent": [in_json],
+        "300-subject reports": [report],
+        "10-minute calibrations": [long],
         "10,000-subject .npy calls to tangent": [upload],
         "20-minute replays": [replay],
-        "200-subject JSON calls to tangent": [in_json],
+        "60 s calibrations and 1,000-subject .npy calls to tangent": [calibrate, embed],
     }
     with ours(
         "--decoder", inputs.checkpoint("stream"), "--connectome", inputs.checkpoint("tangent")
@@ -105,7 +127,7 @@ def interference(inputs: Inputs) -> None:
             for caller in callers:
                 caller.start()
             latencies = on_the_clock(
-                [SocketRig(server.port, inputs.recording.spikes)], lambda seconds: seconds < 30
+                [SocketRig(server.port, inputs.recording.spikes)], lambda seconds: seconds < 20
             )
             done.set()
             for caller in callers:

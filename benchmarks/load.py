@@ -65,8 +65,8 @@ class Rig:
 
 
 class SocketRig(Rig):
-    def __init__(self, port: int, spikes: np.ndarray) -> None:
-        super().__init__(port, spikes, "/decode/stream")
+    def __init__(self, port: int, spikes: np.ndarray, path: str = "/decode/stream") -> None:
+        super().__init__(port, spikes, path)
         key = base64.b64encode(uuid.uuid4().bytes).decode()
         upgrade = f"Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Key: {key}\r\n"
         self.socket.sendall(f"GET {self._target}{upgrade}Sec-WebSocket-Version: 13\r\n\r\n".encode())

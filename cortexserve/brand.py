@@ -12,9 +12,9 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from cortexserve.client import Session
-from cortexserve.client.recovery import REPEAT_BINS
 from cortexserve.counts import MAX_COUNT, as_counts
 from cortexserve.errors import InputError, OverloadedError, UnavailableError
+from cortexserve.wire.limits import REPEAT_BINS
 
 logger = logging.getLogger(__name__)
 

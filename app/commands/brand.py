@@ -29,6 +29,7 @@ RIG_FORMAT = {
 def add_options(parser: Parser) -> None:
     add = parser.add_argument
     add("--session", required=True, help="the session to decode in; calibrate it first")
+    add("--decoder", metavar="NAME", help="refuse to run unless the session is on this decoder")
     add("--input-bin-ms", type=float, required=True, help="the rig's bins, which are summed to the model's")
     add(
         "--redis-url",
@@ -55,7 +56,9 @@ def run(options: Namespace) -> None:
     check_seconds(**{"--max-lag-s": options.max_lag_s})
     form = Format(input_bin_ms / 1000, *(getattr(options, name) for name in RIG_FORMAT))
     with Client(options.url) as client, connect(options.redis_url) as server:
-        decoding = client.session(session, reuse=options.reuse, step_timeout_s=STEP_TIMEOUT_S)
+        decoding = client.session(
+            session, decoder=options.decoder, reuse=options.reuse, step_timeout_s=STEP_TIMEOUT_S
+        )
         bridge = Bridge(decoding, server, form, options.max_lag_s)
         if not decoding.calibrated:
             print(
@@ -65,7 +68,8 @@ def run(options: Namespace) -> None:
             signal.signal(number, lambda *_: bridge.stop())
         print(
             f"Decoding {options.input_stream} ({decoding.units} units, {bridge.factor} × {input_bin_ms:g} ms "
-            f"a bin) to {options.output_stream}: {', '.join(decoding.muscles)}. Ctrl-C stops.",
+            f"a bin) with {decoding.status().decoder} to {options.output_stream}: "
+            f"{', '.join(decoding.muscles)}. Ctrl-C stops.",
             file=sys.stderr,
         )
         bridge.run()

@@ -25,6 +25,7 @@ def add_options(parser: Parser) -> None:
     parser.add_flag("--real-time", "stream at real speed, not flat out")
     add("--out", type=Path, help="the folder to write; a new NAME-replay by default")
     parser.add_flag("--overwrite", "replace earlier results in --out")
+    add("--decoder", metavar="NAME", help="which of the service's decoders; its first by default")
     parser.add_url()
     parser.add_json()
 
@@ -40,7 +41,11 @@ def run(options: Namespace) -> None:
     check_seconds(**{"--calibration-s": calibration_s, "--seconds": 1 if seconds is None else seconds})
     out = _choose_folder(options.out, recording, options.overwrite)
     with Client(options.url, retry_s=5) as client:
-        decoder = client.models()["decoder"]
+        served = client.models()["decoders"]
+        if (decoder := served.get(options.decoder or next(iter(served)))) is None:
+            raise InputError(
+                f"--decoder must be one of those served: {', '.join(served)}.", "unknown_decoder"
+            )
         if decoder["needs_calibration"] and not options.labels:
             raise InputError(f"{decoder['name']} has no weights, so it needs the EMG: leave out --no-labels.")
         if "warning" in decoder:
@@ -48,7 +53,7 @@ def run(options: Namespace) -> None:
         # Only NWB holds the spike times, to bin at the size that a checkpoint takes.
         bin_size_s = decoder.get("bin_size_s") if recording.suffix.lower() == ".nwb" else None
         start, rest = _split(read_recording(recording, bin_size_s=bin_size_s), calibration_s, seconds)
-        replay = run_replay(client, start, rest, options.labels, options.real_time)
+        replay = run_replay(client, decoder["name"], start, rest, options.labels, options.real_time)
     summary = {"recording": str(recording), "decoder": decoder["name"], **summarise(replay), "out": str(out)}
     save_results([out / name for name in FILES], replay, summary)
     if options.json:

@@ -29,9 +29,11 @@ class Run:
     interrupted: bool
 
 
-def run_replay(client: Client, start: Recording, rest: Recording, labels: bool, real_time: bool) -> Run:
+def run_replay(
+    client: Client, decoder: str, start: Recording, rest: Recording, labels: bool, real_time: bool
+) -> Run:
     """Calibrate on `start` and stream `rest`, in a session of its own that is deleted afterwards."""
-    session = client.session(f"replay-{secrets.token_hex(8)}")
+    session = client.session(f"replay-{secrets.token_hex(8)}", decoder=decoder)
     try:
         with progress("Calibrating", None):
             report = session.calibrate(

@@ -10,7 +10,12 @@ def add_options(parser: Parser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="any address but loopback needs an API key")
     add("--port", type=between(0, 65535), default=8000, help="8000 by default")
-    add("--decoder", help="linear (default), a folder, or hf://owner/repo")
+    add(
+        "--decoder",
+        action="append",
+        metavar="[NAME=]SOURCE",
+        help="linear (default), a folder, or hf://owner/repo; repeat it for several, the default first",
+    )
     add("--connectome", help="networks (default), a folder, or hf://owner/repo")
     add("--device", help="auto (default), cpu or cuda[:N]")
     add("--database-url", help="SQLite in your data folder by default")
@@ -39,6 +44,9 @@ def run(options: Namespace) -> None:
             "does the authentication, pass --proxy-authenticates."
         )
 
+    from app import workers
+
+    workers.prepare()
     from app.http.launcher import run_server
 
     run_server(settings, host, port)

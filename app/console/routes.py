@@ -1,16 +1,15 @@
 """The console: its static files, and the simulated day behind its "Try it" button."""
 
 import secrets
+from dataclasses import dataclass
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse
 
-from app.decoding.routes.decode import Table
-from app.http.bodies import json_response, write_rows
-from app.http.openapi import documented
+from app.decoding import bulk
+from app.http.responses import json_response
 from app.service import service_of
 from cortexserve.simulate.recordings import M1_MUSCLES, simulate_recording
 from models.emg.calibration.fitting import MIN_BINS
@@ -41,12 +40,14 @@ OWN_LAYOUT = Layout(64, M1_MUSCLES[:8], 0.02)
 CALIBRATION_BINS, STREAM_BINS = 2500, 6000
 
 
-class Bins(Struct):
-    spikes: Table
-    emg: Table
+@dataclass
+class Bins:
+    spikes: list[list[int]]
+    emg: list[list[float]]
 
 
-class Simulation(Struct):
+@dataclass
+class Simulation:
     """`stream` follows `calibration` in time. `session_id` is random, so that it is no one else's."""
 
     session_id: str
@@ -68,14 +69,15 @@ async def static_file(name: str) -> Response:
     return FileResponse(FILES[name], headers=HEADERS, media_type=TYPES[FILES[name].suffix])
 
 
-@router.get("/simulation", openapi_extra=documented(Simulation))
-async def simulation(request: Request) -> Response:
-    """Simulated spikes and EMG that fit the decoder served, to send to `/calibrate` and `/decode`."""
-    service = service_of(request)
-    pooled = service.runner.decoder.uncalibrated
+@router.get("/simulation", response_model=Simulation)
+async def simulation(request: Request, decoder: str | None = None) -> Response:
+    """Simulated spikes and EMG that fit a decoder, to send to `/calibrate` and `/decode`."""
+    sessions = service_of(request).sessions
+    runner = sessions.runner(decoder)
+    pooled = runner.decoder.uncalibrated
     # A decoder that is slower than its bins would take minutes over a longer calibration.
-    bins = MIN_BINS if pooled and not service.runner.speed()["real_time"] else CALIBRATION_BINS
-    return await service.bulk.run(_simulate, pooled.layout if pooled else OWN_LAYOUT, bins)
+    bins = MIN_BINS if pooled and not runner.describe()["real_time"] else CALIBRATION_BINS
+    return await sessions.workers.run(bulk.call, _simulate, pooled.layout if pooled else OWN_LAYOUT, bins)
 
 
 def _simulate(layout: Layout, calibration_bins: int) -> Response:
@@ -86,7 +88,7 @@ def _simulate(layout: Layout, calibration_bins: int) -> Response:
         bin_size_s=layout.bin_size_s,
     )
     calibration, stream = (
-        Bins(write_rows(day.spikes[part]), write_rows(day.emg[part].astype(float).round(3)))
+        Bins(day.spikes[part].tolist(), day.emg[part].astype(float).round(3).tolist())
         for part in (slice(calibration_bins), slice(calibration_bins, None))
     )
     name = f"simulated-{secrets.token_hex(5)}"

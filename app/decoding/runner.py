@@ -1,7 +1,6 @@
-"""The owner of the decoder's device: it times the decoder, and decides where its steps run."""
+"""The owner of one decoder in the serving process: it times the decoder, and decides where its steps run."""
 
 import asyncio
-import copy
 import math
 import statistics
 import time
@@ -12,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from app.decoding.scheduler import Batcher
-from cortexserve.errors import UnavailableError
+from app.metrics import DecoderMetrics
 from models.emg.decoder import Calibration, Decoder, Layout
-from models.emg.decoding import decode_batch
+from models.emg.decoding import Step, decode_batch, slices
 
 # A step this quick costs less on the event loop than the trip to a thread and back.
 ON_LOOP_UNDER_S = 0.001
-# A longer request is bulk work.
+# A longer request goes in slices, between which other sessions' bins get through.
 LIVE_BINS = 32
 MIN_ROOM = 16
 # A decoder that has answered nothing for this long is not ready.
@@ -30,11 +29,8 @@ Job = tuple[Calibration, np.ndarray, np.ndarray]
 
 
 class Runner:
-    """`live` decodes short requests in batches. `shared` is the decoder for bulk work in other threads:
-    it takes turns with the live batches, a slice at a time."""
-
     def __init__(self, decoder: Decoder, max_lag_s: float) -> None:
-        self.decoder = decoder
+        self.decoder, self.metrics = decoder, DecoderMetrics(decoder.name)
         self._layout = decoder.uncalibrated.layout if decoder.uncalibrated else TYPICAL_LAYOUT
         inputs = np.random.default_rng(0).random((1, 1, self._layout.units), np.float32)
         self._trial = decoder.start(self._layout)[None], inputs, self._layout
@@ -42,18 +38,26 @@ class Runner:
         self.step_s = self._time_step()
         on_loop = self.step_s < ON_LOOP_UNDER_S and decoder.description["device"] == "cpu"
         self._device = None if on_loop else ThreadPoolExecutor(1, "decoder")
-        self._closed = False
-        self.live_bins = min(LIVE_BINS, decoder.slice_bins)
+        self._live_bins = min(LIVE_BINS, decoder.slice_bins)
         room = max(MIN_ROOM, round(max_lag_s / self.step_s))
-        self._batcher = Batcher(self._decode, self._device, decoder.slice_bins, room)
-        self.shared = copy.copy(decoder)
-        self.shared.advance = self._advance_in_turn  # type: ignore[method-assign, assignment]
+        self._batcher = Batcher(
+            self._decode, self._device, decoder.slice_bins, room, self.metrics.count_batch
+        )
 
-    def live(self, calibration: Calibration, state: np.ndarray, spikes: np.ndarray) -> Awaitable[Any]:
-        """The new state and the EMG."""
+    def live(self, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Awaitable[Step]:
+        """Take a few bins through the decoder, in a batch with whatever other sessions' are waiting."""
+        if len(spikes) > self._live_bins:
+            return self._in_slices(calibration, hidden, spikes)
         layout = calibration.layout
         kind = layout.units, len(layout.muscles), layout.bin_size_s, len(spikes)
-        return self._batcher.submit((calibration, state, spikes), kind, len(spikes))
+        return self._batcher.submit((calibration, hidden, spikes), kind, len(spikes))
+
+    async def _in_slices(self, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Step:
+        outputs = []
+        for bins in slices(len(spikes), self._live_bins):
+            hidden, *output = await self.live(calibration, hidden, spikes[bins])
+            outputs.append(output)
+        return Step(hidden, *map(np.concatenate, zip(*outputs, strict=True)))
 
     async def is_ready(self) -> bool:
         """Whether the decoder has just answered, or else gets through a trial step in time."""
@@ -66,35 +70,29 @@ class Runner:
             return False
         return True
 
-    def speed(self) -> dict[str, Any]:
-        """The start-up timing, for /models."""
-        step_ms, bin_ms = self.step_s * 1000, self._layout.bin_size_s * 1000
-        warning = (
-            f"{self.decoder.name} takes {step_ms:.0f} ms a bin on this device, so it cannot keep up with "
-            f"bins of {bin_ms:g} ms. stream and linear keep up on any CPU, and cortexfm on a GPU."
-        )
-        return {"step_ms": round(step_ms, 4), "real_time": step_ms < bin_ms} | (
-            {} if step_ms < bin_ms else {"warning": warning}
-        )
+    def describe(self) -> dict[str, Any]:
+        """The decoder and its timing at the start, for /models."""
+        decoder, step_ms, bin_ms = self.decoder, self.step_s * 1000, self._layout.bin_size_s * 1000
+        facts = {"name": decoder.name, "fingerprint": decoder.fingerprint, **decoder.description}
+        facts |= {"needs_calibration": decoder.uncalibrated is None}
+        facts |= {"step_ms": round(step_ms, 4), "real_time": step_ms < bin_ms}
+        if not facts["real_time"]:
+            facts["warning"] = (
+                f"{decoder.name} takes {step_ms:.0f} ms a bin on this device, so it cannot keep up with "
+                f"bins of {bin_ms:g} ms. stream and linear keep up on any CPU, and cortexfm on a GPU."
+            )
+        return facts
 
     def close(self) -> None:
-        self._closed = True
         if self._device:
             self._device.shutdown(wait=False, cancel_futures=True)
 
-    def _decode(self, jobs: Sequence[Job]) -> list[tuple[np.ndarray, np.ndarray]]:
-        calibrations, states, spikes = zip(*jobs, strict=True)
+    def _decode(self, jobs: Sequence[Job]) -> list[Step]:
+        calibrations, hidden, spikes = zip(*jobs, strict=True)
         self._answered_at = -math.inf
-        results = decode_batch(self.decoder, calibrations, states, spikes)
+        steps = decode_batch(self.decoder, calibrations, hidden, spikes)
         self._answered_at = time.monotonic()
-        return results
-
-    def _advance_in_turn(self, *arguments: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if self._closed:
-            raise UnavailableError("The service is shutting down.")
-        if self._device:
-            return self._device.submit(self.decoder.advance, *arguments).result()
-        return self.decoder.advance(*arguments)
+        return steps
 
     def _time_step(self) -> float:
         """The median of 3 to 50 steps, within about half a second."""

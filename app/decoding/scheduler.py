@@ -1,16 +1,16 @@
-"""When work runs: live bins in batches that never wait to fill, and bulk work in threads beside them.
+"""When live bins run: each session's in turn, and all sessions' in batches that never wait to fill.
 
 Every queue is bounded, and a full one refuses at once. This is policy alone: it knows nothing of models.
 """
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from app import metrics
 from cortexserve.errors import OverloadedError
 from cortexserve.wire import limits
 
@@ -29,6 +29,7 @@ class Batcher:
     """Runs waiting jobs of one kind together, oldest first, up to a total size of `largest`.
 
     `run` turns jobs into their results. It runs in `executor`, or on the event loop if that is None.
+    `record` is told when a batch's jobs arrived, and when it began and ended.
     """
 
     def __init__(
@@ -37,8 +38,10 @@ class Batcher:
         executor: Executor | None,
         largest: int,
         room: int,
+        record: Callable[[Sequence[float], float, float], None],
     ) -> None:
         self._run, self._executor, self._largest, self._room = run, executor, largest, room
+        self._record = record
         self._queue: deque[_Waiting] = deque()
         self._busy = False
 
@@ -52,7 +55,7 @@ class Batcher:
             # The first job of a turn of the loop runs at once. Those behind it make the next batch.
             if self._executor is None:
                 [result] = self._run([job])
-                loop.call_soon(_record, [now], now, time.perf_counter())
+                loop.call_soon(self._record, [now], now, time.perf_counter())
                 return result
         waiting = _Waiting(job, kind, size, now, loop.create_future())
         self._queue.append(waiting)
@@ -83,7 +86,7 @@ class Batcher:
     def _compute(self, batch: Sequence[_Waiting]) -> Sequence[Any]:
         began = time.perf_counter()
         results = self._isolate([waiting.job for waiting in batch])
-        _record([waiting.since for waiting in batch], began, time.perf_counter())
+        self._record([waiting.since for waiting in batch], began, time.perf_counter())
         return results
 
     def _isolate(self, jobs: Sequence[Any]) -> Sequence[Any]:
@@ -102,13 +105,6 @@ class Batcher:
             else:
                 waiting.answer.set_result(result)
         asyncio.get_running_loop().call_soon(self._next_batch)
-
-
-def _record(arrivals: Sequence[float], began: float, ended: float) -> None:
-    metrics.COMPUTE_SECONDS.observe(ended - began)
-    metrics.BATCH_SIZE.observe(len(arrivals))
-    for arrival in arrivals:
-        metrics.QUEUE_SECONDS.observe(began - arrival)
 
 
 class Lane:
@@ -133,50 +129,32 @@ class Lane:
 
 
 class Turns:
-    """A first-come lock per key, which costs nothing for a key that is not in use."""
+    """A lock per key, which is kept only while someone holds it or waits for it."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, list[asyncio.Future[None]]] = {}
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._users: dict[str, int] = {}
 
-    def __call__(self, key: str, always: bool = False) -> "_Turn":
+    @asynccontextmanager
+    async def __call__(self, key: str, always: bool = False) -> AsyncIterator[None]:
         """`always` waits however long the line is, for work that it is too late to refuse."""
-        if not always and len(self._lines.get(key, ())) >= limits.WAITING_PER_SESSION:
+        users = self._users.get(key, 0)
+        if not always and users > limits.WAITING_PER_SESSION:
             raise OverloadedError("Too many requests of this session are waiting: send fewer at once.")
-        return _Turn(self._lines, key)
+        self._users[key] = users + 1
+        try:
+            async with self._locks[key]:
+                yield
+        finally:
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key], self._locks[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._lines)
+        return iter(self._users)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._lines
-
-
-class _Turn:
-    def __init__(self, lines: dict[str, list[asyncio.Future[None]]], key: str) -> None:
-        self._lines, self._key = lines, key
-
-    async def __aenter__(self) -> None:
-        line = self._lines.get(self._key)
-        if line is None:
-            self._lines[self._key] = []
-            return
-        called = asyncio.get_running_loop().create_future()
-        line.append(called)
-        try:
-            await called
-        except asyncio.CancelledError:
-            if not called.cancelled():
-                await self.__aexit__()
-            raise
-
-    async def __aexit__(self, *_: object) -> None:
-        line = self._lines[self._key]
-        while line:
-            called = line.pop(0)
-            if not called.cancelled():
-                called.set_result(None)
-                return
-        del self._lines[self._key]
+        return key in self._users
 
 
 class LoopWatch:

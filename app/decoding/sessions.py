@@ -4,18 +4,20 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from app import metrics
-from app.decoding.live import Answer, Fit, Session
+from app.decoding import bulk
+from app.decoding.calibrations import Calibrations
+from app.decoding.queries import LiveQuery
 from app.decoding.runner import Runner
-from app.decoding.scheduler import Lane, LoopWatch, Turns
+from app.decoding.scheduler import LoopWatch, Turns
+from app.decoding.served import Served, decoded
 from app.settings import Settings
-from app.store.database import Store
+from app.workers import Workers
 from cortexserve.errors import (
     ConflictError,
     InputError,
@@ -25,9 +27,9 @@ from cortexserve.errors import (
     UnavailableError,
 )
 from cortexserve.wire import limits
-from models.emg.calibration.files import dump_calibration, load_calibration
-from models.emg.decoding import check_width, decode
-from models.emg.drift import DriftMonitor
+from cortexserve.wire.decoding import Decoded
+from models.emg.calibration.files import Fit
+from models.emg.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -37,182 +39,197 @@ AWAY_S = 5.0
 PATIENCE_S = 0.25
 
 
-class Decoding:
-    """A request changes a session only at its very end, so a refused one leaves no trace.
+class Sessions:
+    """A request changes a session only at its very end, so a refused or cancelled one leaves no trace.
 
     Bins take turns among themselves, and so do changes of calibration. A change takes the bins' turn only
-    for the moment of taking effect, so that fitting and storing it never hold up the stream.
+    for the moment of taking effect, so that fitting and storing it never hold up live bins.
     """
 
     def __init__(
-        self, runner: Runner, store: Store, bulk: Lane, watch: LoopWatch, settings: Settings
+        self, runners: Mapping[str, Runner], calibrations: Calibrations, workers: Workers, settings: Settings
     ) -> None:
-        self.sessions: dict[str, Session] = {}
-        self._runner, self._store, self._bulk, self._watch = runner, store, bulk, watch
-        self._decoder, self._settings = runner.decoder, settings
-        self._bins, self._changes = Turns(), Turns()
+        self.here: dict[str, Served] = {}
+        self.runners, self.calibrations, self.workers, self._settings = (
+            runners,
+            calibrations,
+            workers,
+            settings,
+        )
+        self.watch, self._bins, self._changes = LoopWatch(), Turns(), Turns()
         self._refused_as_stale: dict[str, float] = {}
         self._reread_at: dict[str, float] = {}
 
+    def runner(self, decoder: str | None) -> Runner:
+        """That of the named decoder, or else of the first."""
+        if decoder is None:
+            return next(iter(self.runners.values()))
+        if decoder not in self.runners:
+            raise InputError(
+                f"decoder must be one of those served: {', '.join(self.runners)}.", "unknown_decoder"
+            )
+        return self.runners[decoder]
+
     async def decode(
-        self, name: str, spikes: np.ndarray, start: int | None, over_gaps: bool, reuse: bool
-    ) -> Answer:
-        """Decode uint8 counts: (bins, units), or flat as a frame holds them."""
-        began = time.perf_counter()
+        self, query: LiveQuery, spikes: np.ndarray, start: int | None, write: Callable[[Decoded], Any]
+    ) -> Any:
+        """Decode uint8 counts, (bins, units) or flat as a frame holds them, and `write` the answer."""
+        name, over_gaps, began = query.session_id, query.on_gap == "continue", time.perf_counter()
         async with self._bins(name):
-            session = self.sessions.get(name)
-            if session and (answer := session.repeated(start, spikes)):
-                return answer
-            if session is None or self._may_be_outdated(name, session, start):
-                session = await self._begin(name, session, start, over_gaps, reuse)
-            start = session.place(start, over_gaps)
-            calibration = session.calibration
+            served = self.here.get(name)
+            if served and (answer := served.repeated(start, spikes)):
+                return write(answer)
+            if served is None or self._may_be_outdated(served, start):
+                served = await self._begin(query, served, start)
+            session = self._on(query.decoder, served).session
+            start, state = served.place(start, over_gaps), session.state
             if spikes.ndim == 1:
-                spikes = spikes.reshape(
-                    -1, spikes.size if spikes.size % calibration.width else calibration.width
-                )
-            check_width(calibration, spikes)
-            if len(spikes) <= self._runner.live_bins:
-                state, emg = await self._runner.live(calibration, session.state, spikes)
-                session.monitor.observe(spikes)
+                width = state.calibration.width
+                spikes = spikes.reshape(-1, spikes.size if spikes.size % width else width)
+            session.check(spikes)
+            runner, missed = self.runners[session.decoder.name], start - session.next
+            if len(spikes) <= limits.REPEAT_BINS:
+                emg = session.take(spikes, await runner.live(state.calibration, state.hidden, spikes))
+                answer = decoded(name, session, start, emg, missed)
+                written = write(answer)
             else:
-                state, emg, session.monitor = await self._bulk.run(self._replay, session, spikes)
-            answer = session.commit(start, spikes, state, emg)
-            self.sessions[name] = session
-        session.latency_s = time.perf_counter() - began
-        _count(answer, late=session.latency_s > len(spikes) * calibration.layout.bin_size_s)
-        return answer
+                _check_length(len(spikes), len(state.calibration.layout.muscles))
+                copied = name, session.decoder.name, session.fit, state, spikes, start, missed
+                session.state, emg, written = await self.workers.run(bulk.replay, *copied, write)
+                answer = None
+            if missed:
+                served.recent = None
+            served.remember(start, spikes, emg, answer)
+            self.here[name] = served
+        served.latency_s = time.perf_counter() - began
+        late = served.latency_s > len(spikes) * state.calibration.layout.bin_size_s
+        runner.metrics.count_bins(len(spikes), late, missed)
+        return written
 
-    def _replay(self, session: Session, spikes: np.ndarray) -> tuple[np.ndarray, np.ndarray, DriftMonitor]:
-        bins, muscles = len(spikes), len(session.calibration.layout.muscles)
-        if bins > limits.DECODE_BINS or bins * muscles > limits.DECODE_VALUES:
-            raise LimitError(
-                f"A request holds at most {limits.DECODE_BINS:,} bins, and its answer "
-                f"{limits.DECODE_VALUES:,} values: split it."
-            )
-        monitor = session.monitor.copy()
-        monitor.observe(spikes)
-        return *decode(self._runner.shared, session.calibration, spikes, session.state), monitor
-
-    async def _begin(
-        self, name: str, session: Session | None, start: int | None, over_gaps: bool, reuse: bool
-    ) -> Session:
-        """The session to decode in, with its stored calibration, if a stream may begin or go on there."""
-        if session is None:
+    async def _begin(self, query: LiveQuery, served: Served | None, start: int | None) -> Served:
+        """The session to decode in, with its stored calibration, if bins may begin or go on there."""
+        name = query.session_id
+        if served is None:
             self._require_room(name)
-            if self._watch.lag_s > self._watch.TICK_S:
+            if self.watch.lag_s > self.watch.TICK_S:
                 raise OverloadedError("This replica is too busy for another session: try later, or add one.")
-        session = await self._refreshed(name, session)
-        if session is None:
-            raise ConflictError(
-                f"{self._decoder.name} decodes only after a calibration: POST /calibrate first.",
-                "not_calibrated",
-            )
-        first = session.place(start, over_gaps)
-        stale = session.fit and time.time() - session.fit.made_at > limits.STALE_AFTER_S
-        # A live rig goes on to bin 1 after bin 0 is refused, which must not pass for a stream on the move.
-        if stale and not reuse and session.next == 0 and (first == 0 or name in self._refused_as_stale):
+            self._reread_at.pop(name, None)
+        served = await (self._refreshed(served) if served else self.find(name, query.decoder))
+        served.session.state  # noqa: B018 (it refuses if there is nothing to decode with)
+        first = served.place(start, query.on_gap == "continue")
+        # A live rig goes on to bin 1 after bin 0 is refused, which must not pass for a session on the move.
+        if not query.reuse and served.session.next == 0 and (first == 0 or name in self._refused_as_stale):
             self._refused_as_stale[name] = time.monotonic()
-            raise ConflictError(
-                "This session's calibration is over 12 hours old, and an old one can be worse than none. "
-                "Calibrate again, or pass reuse=true.",
-                "calibration_stale",
-            )
+            served.session.check_age()
         self._refused_as_stale.pop(name, None)
-        return session
+        return served
 
-    async def _refreshed(self, name: str, session: Session | None) -> Session | None:
-        """`session` with the stored calibration. None if there is nothing to decode with."""
-        self._reread_at.pop(name, None)
-        if session is None:
-            return self._new(await self.stored(name))
+    async def _refreshed(self, served: Served) -> Served:
+        """A session that is here, under its stored calibration."""
+        self._reread_at.pop(served.name, None)
         try:
-            fit = await asyncio.wait_for(self.stored(name), PATIENCE_S)
+            fit = await asyncio.wait_for(self.calibrations.get(served.name), PATIENCE_S)
         except (UnavailableError, OverloadedError, TimeoutError):
-            self._reread_at.setdefault(name, time.monotonic() + AWAY_S)
-            return session
-        return self._keep(name, self._switched(session, fit))
+            self._reread_at.setdefault(served.name, time.monotonic() + AWAY_S)
+            return served
+        return self._switch(served.name, fit)
 
-    def _may_be_outdated(self, name: str, session: Session, start: int | None) -> bool:
-        now, gap = time.monotonic(), start is not None and start > session.next
-        away = gap or session.next == 0 or now - session.used_at > AWAY_S
-        return away or now >= self._reread_at.get(name, math.inf)
+    def _may_be_outdated(self, served: Served, start: int | None) -> bool:
+        now, expected = time.monotonic(), served.session.next
+        away = (start or 0) > expected or expected == 0 or now - served.used_at > AWAY_S
+        return away or now >= self._reread_at.get(served.name, math.inf)
 
-    def _keep(self, name: str, session: Session | None) -> Session | None:
-        if session:
-            self.sessions[name] = session
-        else:
-            self.sessions.pop(name, None)
-        return session
+    def _new(self, name: str, fit: Fit | None, decoder: str | None) -> Served:
+        """The age of its calibration is checked in `_begin`, by each request's own `reuse`."""
+        runner = self.runner(fit.report.decoder if fit else decoder)
+        return Served(name, Session(runner.decoder, fit, reuse=True))
 
-    def _new(self, fit: Fit | None) -> Session | None:
-        calibration = fit.calibration if fit else self._decoder.uncalibrated
-        return Session(fit, calibration, self._decoder.start(calibration.layout)) if calibration else None
+    def _switch(self, name: str, fit: Fit | None) -> Served:
+        """Put a session under another calibration: a fresh state, and the same bin count."""
+        old = self.here.get(name)
+        if old and _identity(old.session.fit) == _identity(fit):
+            return old
+        served = self._new(name, fit, old.session.decoder.name if old else None)
+        if old:
+            served.session.next, served.last = old.session.next, old.last
+        self.here[name] = served
+        if served.session.status().units is None:
+            del self.here[name]
+        return served
 
-    def _switched(self, session: Session | None, fit: Fit | None) -> Session | None:
-        """The session under another calibration: a fresh state, and the same bin count."""
-        if session and (session.fit and session.fit.made_at) == (fit and fit.made_at):
-            return session
-        fresh = self._new(fit)
-        return replace(fresh, next=session.next, last=session.last) if fresh and session else fresh
+    def _on(self, decoder: str | None, served: Served) -> Served:
+        if decoder is not None and self.runner(decoder).decoder is not served.session.decoder:
+            raise ConflictError(
+                f"This session is on the decoder {served.session.decoder.name}. Calibrate it on {decoder} to "
+                "move it there, or use another session.",
+                "wrong_decoder",
+            )
+        return served
 
     def _require_room(self, name: str) -> None:
-        if name in self.sessions:
+        if name in self.here:
             return
         # Sessions that are still on their first request count too.
-        arriving = {other for other in (*self._bins, *self._changes) if other not in self.sessions} - {name}
-        if len(self.sessions) + len(arriving) >= self._settings.max_sessions:
+        arriving = {other for other in (*self._bins, *self._changes) if other not in self.here} - {name}
+        if len(self.here) + len(arriving) >= self._settings.max_sessions:
             raise OverloadedError(
                 f"This replica has its limit of {self._settings.max_sessions} sessions: delete one, or wait "
                 "until idle ones expire.",
                 "too_many_sessions",
             )
 
-    async def stored(self, name: str) -> Fit | None:
-        data = await self._store.calibrations.get(self._decoder.fingerprint, name)
-        return Fit(*load_calibration(self._decoder, data)) if data else None
-
-    async def find(self, name: str) -> Session | None:
+    async def find(self, name: str, decoder: str | None = None) -> Served:
         """The session as it is, or as it would begin. This creates nothing."""
-        return self.sessions.get(name) or self._new(await self.stored(name))
+        served = self.here.get(name) or self._new(name, await self.calibrations.get(name), decoder)
+        return self._on(decoder, served)
 
-    async def require(self, name: str) -> Session:
-        session = await self.find(name)
-        if session is None or not (session.fit or name in self.sessions):
+    async def require(self, name: str) -> Served:
+        served = await self.find(name)
+        if not (served.session.fit or name in self.here):
             raise NotFoundError(
                 "There is no such session here, and no calibration stored for it.", "no_session"
             )
-        return session
+        return served
 
     async def recalibrate(
-        self, name: str, make: Callable[[Fit | None], tuple[Fit, bool]]
-    ) -> tuple[Fit, bool]:
-        """Run `make` on the present calibration as bulk work, and adopt its result if it says to."""
+        self, name: str, decoder: str | None, make: Callable[[str, Fit | None], Awaitable[Fit]]
+    ) -> Fit:
+        """`make` a fit from a decoder's name and the session's calibration on it, and adopt it if applied."""
         async with self._changes(name):
             self._require_room(name)
-            previous = None
+            stored = None
             with suppress(InputError):  # a damaged one must not block its own replacement
-                previous = await self.stored(name)
-            fit, adopt = await self._bulk.run(make, previous)
-            if adopt:
-                data = dump_calibration(self._decoder, *fit)
-                await self._store.calibrations.put(self._decoder.fingerprint, name, data)
+                stored = await self.calibrations.get(name)
+            own = stored.report.decoder if stored else None
+            if own is None and name in self.here:
+                own = self.here[name].session.decoder.name
+            decoder = self.runner(decoder or own).decoder.name
+            fit = await make(decoder, stored if decoder == own else None)
+            if fit.report.applied:
+                await self.calibrations.put(name, fit)
                 async with self._bins(name, always=True):
-                    self._keep(name, self._switched(self.sessions.get(name), fit))
-            logger.info("calibration", extra={"session": name, "applied": adopt, "r2": fit.report.r2_after})
-            return fit, adopt
+                    self._switch(name, fit)
+            outcome = {
+                "decoder": fit.report.decoder,
+                "applied": fit.report.applied,
+                "r2": fit.report.r2_after,
+            }
+            logger.info("calibration", extra={"session": name, **outcome})
+            return fit
 
-    async def reset(self, name: str) -> Session:
+    async def reset(self, name: str) -> Served:
         async with self._bins(name):
-            if name in self.sessions and (session := await self._refreshed(name, self.sessions[name])):
-                self._keep(name, self._new(session.fit))
+            if name in self.here:
+                session = (await self._refreshed(self.here[name])).session
+                if name in self.here:
+                    self.here[name] = self._new(name, session.fit, session.decoder.name)
             return await self.require(name)
 
     async def delete(self, name: str) -> None:
         async with self._changes(name):
-            was_stored = await self._store.calibrations.delete(self._decoder.fingerprint, name)
+            was_stored = await self.calibrations.delete(name)
             async with self._bins(name, always=True):
-                if self.sessions.pop(name, None) is None and not was_stored:
+                if self.here.pop(name, None) is None and not was_stored:
                     raise NotFoundError("There is no such session.", "no_session")
             logger.info("session deleted", extra={"session": name})
 
@@ -222,8 +239,8 @@ class Decoding:
 
     async def follow(self) -> None:
         """Note calibrations that other replicas change: an open socket stays here when its session moves."""
-        async for changed in self._store.calibrations.changes():
-            for name in [*self.sessions, *self._bins] if changed is None else [changed]:
+        async for changed in self.calibrations.changes():
+            for name in [*self.here, *self._bins] if changed is None else [changed]:
                 self._reread_at[name] = 0.0
 
     async def expire(self) -> None:
@@ -231,17 +248,24 @@ class Decoding:
         while True:
             await asyncio.sleep(min(5.0, self._settings.idle_s / 2))
             idle = time.monotonic() - self._settings.idle_s
-            for name in [name for name, session in self.sessions.items() if session.used_at < idle]:
+            for name in [name for name, served in self.here.items() if served.used_at < idle]:
                 if name not in self._bins and name not in self._changes:
-                    del self.sessions[name]
+                    del self.here[name]
             self._refused_as_stale = {name: at for name, at in self._refused_as_stale.items() if at >= idle}
-            here = {*self.sessions, *self._bins}
+            here = {*self.here, *self._bins}
             self._reread_at = {name: at for name, at in self._reread_at.items() if name in here}
 
+    def count(self, decoder: str) -> int:
+        return sum(served.session.decoder.name == decoder for served in self.here.values())
 
-def _count(answer: Answer, late: bool) -> None:
-    metrics.BINS.inc(len(answer.emg))
-    if late:
-        metrics.LATE_BINS.inc(len(answer.emg))
-    if answer.missed:
-        metrics.MISSED_BINS.inc(answer.missed)
+
+def _identity(fit: Fit | None) -> tuple[float, str | None] | None:
+    return (fit.made_at, fit.report.decoder) if fit else None
+
+
+def _check_length(bins: int, muscles: int) -> None:
+    if bins > limits.DECODE_BINS or bins * muscles > limits.DECODE_VALUES:
+        raise LimitError(
+            f"A request holds at most {limits.DECODE_BINS:,} bins, and its answer "
+            f"{limits.DECODE_VALUES:,} values: split it."
+        )

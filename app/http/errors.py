@@ -31,9 +31,8 @@ class Refusal:
     value: Any = None
 
 
-REFUSALS: dict[int | str, dict[str, Any]] = {
-    key: {"model": Refusal, "description": "Refused, with no change of state"} for key in ["4XX", 503]
-}
+_REFUSED = {"model": Refusal, "description": "Refused, with no change of state"}
+REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": _REFUSED, 503: _REFUSED}
 
 
 def as_refusal(error: Exception) -> CortexServeError:

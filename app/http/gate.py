@@ -9,7 +9,6 @@ from starlette.websockets import WebSocket
 
 from app.http.access import check_access
 from app.http.errors import counted, error_response
-from app.settings import Settings
 from cortexserve.errors import InputError, OverloadedError, UnavailableError
 from cortexserve.wire import limits
 from cortexserve.wire.frames import NPY_TYPE
@@ -31,16 +30,16 @@ class Memory:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._settings = app, settings
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        headers = dict(scope["headers"])
-        transfer = _Transfer(scope["app"].state.service.memory, receive, send)
+        headers, service = dict(scope["headers"]), scope["app"].state.service
+        transfer = _Transfer(service.memory, receive, send)
         try:
-            check_access(self._settings, scope, headers)
+            check_access(service.settings, scope, headers)
             if scope["type"] == "websocket":
                 return await self._app(scope, receive, send)
             if headers.get(b"content-type", b"").lower().startswith(BINARY_TYPES):

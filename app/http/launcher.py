@@ -22,7 +22,7 @@ from cortexserve.wire import limits
 
 # Longer than clients and proxies keep an idle connection, so that it is never we who close one mid-request.
 KEEP_ALIVE_S = 75
-# Of the time for shutting down, the most that goes to the frames that streams have already sent.
+# Of the time for shutting down, the most that goes to the frames that rigs have already sent.
 DRAIN_S = 2
 # The process ends this long after that time, even if a thread is stuck on the device or the database.
 LAST_RESORT_S = 2
@@ -72,7 +72,7 @@ class _Server(uvicorn.Server):
         for listener in self.servers:
             listener.close()
         began = time.monotonic()
-        while self._service.decoding.is_busy() and time.monotonic() < began + DRAIN_S:
+        while self._service.sessions.is_busy() and time.monotonic() < began + DRAIN_S:
             await asyncio.sleep(0.001)
         self.config.timeout_graceful_shutdown = limits.SHUTDOWN_S - round(time.monotonic() - began)
         await super().shutdown(sockets)

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from cortexserve.wire.frames import NPY_TYPE
 
 BINARY = {"schema": {"type": "string", "format": "binary"}}
+NPY_ANSWER: dict[int | str, dict[str, Any]] = {200: {"content": {NPY_TYPE: BINARY}}}
 
 
 class Error(msgspec.Struct):

@@ -6,8 +6,6 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse
 
-from app.http.bodies import json_response
-from app.http.openapi import documented
 from app.service import service_of
 from cortexserve import __version__
 from cortexserve.errors import UnavailableError
@@ -21,27 +19,29 @@ async def health() -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/readyz", openapi_extra=documented(None))
+@router.get("/readyz")
 async def ready(request: Request) -> dict[str, str]:
-    """The decoder is making progress. The database does not count, since streams go on without it."""
-    if not await service_of(request).runner.is_ready():
-        raise UnavailableError("The decoder is stuck or failing: restart this replica.", "not_ready")
+    """The decoders are making progress. The database does not count, since live bins go on without it."""
+    for name, runner in service_of(request).sessions.runners.items():
+        if not await runner.is_ready():
+            raise UnavailableError(f"{name} is stuck or failing: restart this replica.", "not_ready")
     return {"status": "ready"}
 
 
-@router.get("/models", openapi_extra=documented(dict[str, Any]))
-async def models(request: Request) -> Response:
-    """What is served, on which device, and whether the decoder keeps up with its bins there."""
+@router.get("/models")
+async def models(request: Request) -> dict[str, Any]:
+    """What is served, on which device, and whether each decoder keeps up. `decoder` is the default one."""
     service = service_of(request)
-    decoder = service.runner.decoder
-    facts = {"name": decoder.name, "fingerprint": decoder.fingerprint, **decoder.description}
-    facts |= {"needs_calibration": decoder.uncalibrated is None, **service.runner.speed()}
-    return json_response(
-        {"version": __version__, "decoder": facts, "connectome": service.connectome.describe()}
-    )
+    decoders = {name: runner.describe() for name, runner in service.sessions.runners.items()}
+    return {
+        "version": __version__,
+        "decoder": next(iter(decoders.values())),
+        "decoders": decoders,
+        "connectome": service.connectome.describe(),
+    }
 
 
-@router.get("/metrics", response_class=PlainTextResponse, openapi_extra=documented(None))
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics() -> Response:
     """Prometheus metrics."""
     return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)

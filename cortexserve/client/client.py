@@ -27,13 +27,21 @@ class Client(ConnectomeRoutes):
         self._transport = Transport(url, api_key, timeout_s, retry_s, ssl_context)
         self._sessions: list[Session] = []
 
-    def session(self, session_id: str, *, reuse: bool = False, step_timeout_s: float = 30.0) -> Session:
+    def session(
+        self,
+        session_id: str,
+        *,
+        decoder: str | None = None,
+        reuse: bool = False,
+        step_timeout_s: float = 30.0,
+    ) -> Session:
         """The session of this name, which its first use creates. One that is running goes on where it is.
 
-        `reuse` lets a stream begin on a calibration over 12 hours old. `step_timeout_s` is the longest that
+        `decoder` names the one to calibrate on, if the service has several; the session then stays with it.
+        `reuse` lets decoding begin on a calibration over 12 hours old. `step_timeout_s` is the longest that
         a step may take, with all its retries.
         """
-        self._sessions.append(Session(self._transport, session_id, reuse, step_timeout_s))
+        self._sessions.append(Session(self._transport, session_id, decoder, reuse, step_timeout_s))
         return self._sessions[-1]
 
     def sessions(self) -> list[dict[str, Any]]:

@@ -6,20 +6,10 @@ from urllib.parse import urlencode
 
 import numpy as np
 
-from cortexserve import errors
 from cortexserve.client.live import LiveSocket
 from cortexserve.client.transport import Transport, parse
-from cortexserve.errors import CortexServeError, NotFoundError
+from cortexserve.errors import CortexServeError, NotFoundError, from_json
 from cortexserve.wire.frames import FIELDS_HEADER, NPY_TYPE, pack_frame, pack_npy, unpack_frame, unpack_npy
-
-# An error on the socket has a code but no HTTP status.
-_BY_CODE: dict[str, type[CortexServeError]] = {
-    **dict.fromkeys(["not_calibrated", "calibration_stale", "start_mismatch"], errors.ConflictError),
-    **dict.fromkeys(["invalid_input", "wrong_width", "bad_frame"], errors.InputError),
-    **dict.fromkeys(["overloaded", "too_many_sessions"], errors.OverloadedError),
-    "too_large": errors.LimitError,
-    "unavailable": errors.UnavailableError,
-}
 
 Query = Callable[[], dict[str, str]]
 Listener = Callable[[dict[str, Any]], None]
@@ -55,7 +45,7 @@ class SocketLink:
         while isinstance(message, dict):
             kind = message.pop("type", None)
             if kind == "error":
-                raise _BY_CODE.get(message["code"], CortexServeError)(**message)
+                raise from_json(message.pop("status"), message)
             if kind == "gap":
                 missed = message["missed"]
             elif kind == "status":

@@ -1,4 +1,4 @@
-"""A session's stream as the client sees it: numbering the bins, and bringing the service back into step."""
+"""Numbering a session's bins, and bringing the service back into step when it has lost some."""
 
 import logging
 import math
@@ -11,28 +11,27 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from cortexserve.client.answers import Status
 from cortexserve.client.links import HttpLink, Link, SocketLink
 from cortexserve.client.transport import CONNECT_S, Retries, Transport
 from cortexserve.errors import ConflictError, InputError, NotFoundError, OverloadedError, UnavailableError
+from cortexserve.wire.decoding import Status
+from cortexserve.wire.limits import REPEAT_BINS
 
 logger = logging.getLogger("cortexserve.client")
 
-# The service answers an exact repeat of a request of up to this many bins.
-REPEAT_BINS = 256
 # Ten time constants of `linear`'s slowest filter, and at least CortexFM's window.
 REPLAY_S, MIN_REPLAY_BINS = 5.0, 64
 # A connection can die without a sign, so a silent one is replaced after this long, and then twice as long.
 FIRST_WAIT_S = 2.0
-# Bins after such a pause begin a new stream, which yesterday's calibration must not slip into.
+# Bins after such a pause begin a new run, which yesterday's calibration must not slip into.
 PAUSE_S = 600.0
 
 
-class Stream:
+class Sender:
     """`next` is the number of the next bin, or None until the service has said where the session stands."""
 
-    def __init__(self, transport: Transport, session_id: str, reuse: bool) -> None:
-        self._transport, self._id, self._reuse = transport, session_id, reuse
+    def __init__(self, transport: Transport, names: dict[str, str], reuse: bool) -> None:
+        self._transport, self._names, self._id, self._reuse = transport, names, names["session_id"], reuse
         self.live = SocketLink(transport, self._query, self.hear)
         self.bulk = HttpLink(transport, self._query, self.hear)
         self.status = Status()
@@ -110,7 +109,7 @@ class Stream:
 
     def _query(self) -> dict[str, str]:
         reuse = self._reuse or self._running
-        return {"session_id": self._id, "on_gap": "continue", "reuse": str(reuse).lower()}
+        return {**self._names, "on_gap": "continue", "reuse": str(reuse).lower()}
 
     def _deliver(self, link: Link, counts: np.ndarray, deadline: float) -> np.ndarray | None:
         """None if the service turns out to have lost its place, and so has decoded from the wrong state."""
@@ -119,7 +118,7 @@ class Stream:
         if missed > self.next - self._answered:
             return None
         if emg.size != len(counts) * len(self.status.muscles or ()):
-            raise InputError("The session's calibration changed its units under this stream.", "wrong_width")
+            raise InputError("The session's calibration changed its units between two bins.", "wrong_width")
         self._keep(counts)
         self._answered, self._running = self.next, True
         return emg.reshape(len(counts), -1).copy()

@@ -8,32 +8,32 @@ from typing import Any
 
 import httpx
 import msgspec
+import numpy as np
 
-from cortexserve import errors
-from cortexserve.errors import CortexServeError, InputError, LimitError, OverloadedError, UnavailableError
+from cortexserve.errors import (
+    CortexServeError,
+    InputError,
+    OverloadedError,
+    UnavailableError,
+    class_of,
+    from_json,
+)
+from cortexserve.wire import limits
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 CONNECT_S = 5.0
 # Under uvicorn's default of 5 s, so that the server never closes a connection as we reuse it.
 KEEP_ALIVE_S = 4.0
-JSON_BYTES = 32 * 2**20
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.005, 0.25
-
-_KINDS = (
-    *(errors.AuthenticationError, errors.ForbiddenError, errors.NotFoundError, errors.ConflictError),
-    *(LimitError, InputError, OverloadedError, UnavailableError),
-)
-_BY_STATUS = {kind.status: kind for kind in _KINDS} | {502: UnavailableError, 504: UnavailableError}
 
 
 def refusal(status: int, body: bytes) -> CortexServeError:
     """The error that an answer stands for, with the service's code and fields."""
-    kind = _BY_STATUS.get(status, InputError if 400 <= status < 500 else CortexServeError)
     try:
-        fields = msgspec.json.decode(body, type=dict)
-        return kind(fields.pop("detail"), fields.pop("code"), **fields)
+        return from_json(status, msgspec.json.decode(body, type=dict))
     except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
-        return kind(f"A proxy or another program answered with HTTP {status}: check the URL.", "bad_answer")
+        stranger = f"A proxy or another program answered with HTTP {status}: check the URL."
+        return class_of(status)(stranger, "bad_answer")
 
 
 def parse(text: bytes | str, kind: Any = dict) -> Any:
@@ -106,9 +106,9 @@ class Transport:
 
     def json(self, method: str, path: str, body: Any = None, kind: Any = dict, **options: Any) -> Any:
         if body is not None:
-            options |= {"content": msgspec.json.encode(body), "headers": {"content-type": "application/json"}}
-            if len(options["content"]) > JSON_BYTES:
-                raise LimitError(f"This request is over the limit of {JSON_BYTES >> 20} MiB: send less.")
+            content = msgspec.json.encode(body, enc_hook=np.ndarray.tolist)
+            limits.check_body(len(content), limits.JSON_BYTES)
+            options |= {"content": content, "headers": {"content-type": "application/json"}}
         return parse(self.request(method, path, **options).content, kind)
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:

@@ -5,10 +5,10 @@ cut into requests, and a single bin costs one copy.
 """
 
 import copy
-from dataclasses import dataclass
 
 import numpy as np
 
+from cortexserve.wire.decoding import Drift
 from models.emg.decoder import Calibration
 from models.emg.scaling import burst_threshold
 
@@ -28,18 +28,6 @@ BURST_S = 10
 MISSED_SPIKES, NOISY_FACTOR, NOISY_HZ = 100, 3, 5
 # Spikes per second added to both sides of a ratio, so that rare spikes do not sway it.
 RATE_FLOOR = 0.3
-
-
-@dataclass(frozen=True)
-class Drift:
-    """`shift` is the share of the units, weighted by their reliability, whose rate has moved since the
-    calibration; it is None without one. Units are the rig's columns."""
-
-    recalibrate: bool = False
-    reason: str | None = None
-    shift: float | None = None
-    silent_units: tuple[int, ...] = ()
-    noisy_units: tuple[int, ...] = ()
 
 
 class DriftMonitor:

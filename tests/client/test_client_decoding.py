@@ -20,16 +20,15 @@ from cortexserve import (
     NotFoundError,
     UnavailableError,
 )
-from cortexserve.client import cohorts, connectomes, transport
-from cortexserve.client import recovery as stream
+from cortexserve.client import cohorts, connectomes
 from cortexserve.client import session as sessions
 from cortexserve.wire import limits
-from models.emg.calibration.fitting import Window, calibrate
+from cortexserve.wire.decoding import Window
+from models.emg.calibration.fitting import calibrate
 from models.emg.calibration.matching import MAX_MUSCLES, MAX_UNITS
-from models.emg.decoding import decode
 from models.emg.scores import r2
 from tests.support.client import FIRST, KEY, calibrated, shared_service
-from tests.support.decoders import BIN_SIZE_S, UNITS, day, tiny_decoder
+from tests.support.decoders import BIN_SIZE_S, UNITS, day, decode, tiny_decoder
 from tests.support.service import ROOT, free_port
 
 REST = day().spikes[FIRST:]
@@ -38,7 +37,7 @@ REST = day().spikes[FIRST:]
 def expected(spikes, windows=None):
     """The decoder's own output, with no service or client in between."""
     decoder, windows = tiny_decoder("linear"), windows or [Window(day().spikes[:FIRST], day().emg[:FIRST])]
-    return decode(decoder, calibrate(decoder, windows, bin_size_s=BIN_SIZE_S)[0], spikes)[1]
+    return decode(decoder, calibrate(decoder, windows, bin_size_s=BIN_SIZE_S)[0], spikes)
 
 
 def test_steps_give_the_decoders_own_output(client, name):
@@ -74,8 +73,7 @@ def test_bulk_goes_in_chunks(client, name, monkeypatch):
 def test_the_clients_limits_are_within_the_services():
     assert sessions.MAX_CHUNK_BINS * MAX_UNITS < limits.BINARY_BYTES
     assert sessions.MAX_CHUNK_BINS * MAX_MUSCLES <= limits.DECODE_VALUES
-    assert stream.REPEAT_BINS == limits.REPEAT_BINS and stream.REPEAT_BINS * MAX_UNITS < limits.FRAME_BYTES
-    assert transport.JSON_BYTES == limits.JSON_BYTES
+    assert limits.REPEAT_BINS * MAX_UNITS < limits.FRAME_BYTES
     assert min(limits.BINARY_BYTES, limits.UNPACKED_BYTES) > cohorts.UPLOAD_BYTES
     assert (cohorts.MOST_SUBJECTS, connectomes.RECONSTRUCTIONS) == (limits.SUBJECTS, limits.RECONSTRUCTIONS)
 

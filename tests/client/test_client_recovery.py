@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from cortexserve import Client, ConflictError, UnavailableError
-from cortexserve.client import recovery as stream
+from cortexserve.client import recovery
 from models.emg.calibration.files import dump_calibration, load_calibration
 from tests.support.client import FIRST, Relay, calibrated, in_thread
 from tests.support.decoders import day, tiny_checkpoint, tiny_decoder
@@ -35,7 +35,7 @@ def test_a_lost_answer_does_not_apply_bins_twice(
     session = calibrated(relayed.session(name))
     send, parts = getattr(session, route), []
     parts.append(send(REST[:150]))
-    if bins > stream.REPEAT_BINS:  # the first chunk is short enough to repeat, so lose the second's answer
+    if bins > recovery.REPEAT_BINS:  # the first chunk is short enough to repeat, so lose the second's answer
         parts.append(send(REST[150 : 150 + bins], lambda done: done == 256 and setattr(relay, "lose", mark)))
     else:
         relay.lose = mark
@@ -78,9 +78,11 @@ def test_bins_during_an_outage_are_sent_later(relay, relayed, name, unbroken):
 def test_a_silent_connection_is_replaced(relay, relayed, name, unbroken, monkeypatch):
     session = calibrated(relayed.session(name))
     session.step(REST[:5])
-    monkeypatch.setattr(stream, "FIRST_WAIT_S", 0.05)
-    relay.frozen, pause = True, stream.Retries.pause
-    monkeypatch.setattr(stream.Retries, "pause", lambda self: setattr(relay, "frozen", False) or pause(self))
+    monkeypatch.setattr(recovery, "FIRST_WAIT_S", 0.05)
+    relay.frozen, pause = True, recovery.Retries.pause
+    monkeypatch.setattr(
+        recovery.Retries, "pause", lambda self: setattr(relay, "frozen", False) or pause(self)
+    )
     assert_allclose(session.step(REST[5]), unbroken(REST[:6])[5], atol=1e-4)
     assert not relay.frozen
 
@@ -114,8 +116,8 @@ def test_an_old_calibration_stops_new_streams_only(client, name, unbroken, tmp_p
     send = getattr(session, route)
     send(REST[:10])
     session.export_calibration(path)
-    calibration, report, made_at = load_calibration(decoder, path.read_bytes())
-    path.write_bytes(dump_calibration(decoder, calibration, report, made_at - 13 * 3600))
+    fit = load_calibration(decoder, path.read_bytes())
+    path.write_bytes(dump_calibration(decoder, fit._replace(made_at=fit.made_at - 13 * 3600)))
     other = client.session(name)
     other.import_calibration(path)
     other.reset()
@@ -124,7 +126,7 @@ def test_an_old_calibration_stops_new_streams_only(client, name, unbroken, tmp_p
 
     other.reset()
     tomorrow = time.time() + 86400
-    monkeypatch.setattr(stream.time, "time", lambda: tomorrow)
+    monkeypatch.setattr(recovery.time, "time", lambda: tomorrow)
     for _ in range(2):
         with pytest.raises(ConflictError) as caught:
             send(REST[:1])

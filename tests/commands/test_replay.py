@@ -11,10 +11,10 @@ from app.commands import replay_run
 from cortexserve import Client
 from cortexserve.client import Session
 from cortexserve.recording import write_recording
-from models.emg.calibration.fitting import Window, calibrate
-from models.emg.decoding import decode
+from cortexserve.wire.decoding import Window
+from models.emg.calibration.fitting import calibrate
 from tests.support.client import KEY, calibrated, in_thread, shared_service
-from tests.support.decoders import BIN_SIZE_S, day, tiny_checkpoint, tiny_decoder
+from tests.support.decoders import BIN_SIZE_S, day, decode, tiny_checkpoint, tiny_decoder
 from tests.support.service import free_port
 
 
@@ -36,7 +36,7 @@ def test_it_scores_only_unseen_unmasked_bins_and_leaves_no_trace(replay):
 
     mask, decoder = np.arange(len(day())) % 7 > 0, tiny_decoder("linear")
     start = Window(day().spikes[:1200], day().emg[:1200], mask[:1200])
-    truth = decode(decoder, calibrate(decoder, [start], bin_size_s=BIN_SIZE_S)[0], day().spikes[1200:])[1]
+    truth = decode(decoder, calibrate(decoder, [start], bin_size_s=BIN_SIZE_S)[0], day().spikes[1200:])
     saved = np.load("day-replay/predictions.npz")
     np.testing.assert_allclose(saved["predicted"], truth, atol=1e-3)
     assert saved["bin"].tolist() == list(range(1200, 1800)) and summary["scored_bins"] == mask[1200:].sum()

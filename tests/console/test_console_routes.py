@@ -49,7 +49,7 @@ def test_the_simulation_needs_the_key_and_stores_nothing(keyed):
 @pytest.mark.parametrize(("step_s", "bins"), [(0.001, 2500), (1.0, 400)])
 def test_the_simulation_fits_a_checkpoint_and_is_short_for_a_slow_one(tmp_path, step_s, bins):
     with in_process(tmp_path, decoder=tiny_checkpoint(tmp_path / "model", "stream")) as client:
-        client.app.state.service.runner.step_s = step_s
+        client.app.state.service.sessions.runner(None).step_s = step_s
         simulation = client.get("/simulation").json()
         assert np.shape(simulation["calibration"]["spikes"]) == (bins, UNITS)
         assert (simulation["muscles"], simulation["bin_size_s"]) == (list(day().muscles), BIN_SIZE_S)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,13 +9,13 @@ from sklearn.metrics import r2_score
 
 from cortexserve.errors import InputError, LimitError
 from cortexserve.recording import read_recording
+from cortexserve.wire.decoding import Window
 from models.emg.calibration import ridge
-from models.emg.calibration.fitting import Window, calibrate
+from models.emg.calibration.fitting import calibrate
 from models.emg.decoder import Layout
-from models.emg.decoding import decode
 from models.emg.scaling import measure_units
 from models.emg.scores import r2, r2_per_muscle
-from tests.support.decoders import BIN_SIZE_S, UNITS, day, tiny_decoder
+from tests.support.decoders import BIN_SIZE_S, UNITS, day, decode, tiny_decoder
 
 KINDS = ["linear", "stream", "cortexfm"]
 FIRST, REST = day()[:1200], day()[1200:]
@@ -24,7 +26,7 @@ def fit(decoder, spikes=FIRST.spikes, emg=FIRST.emg, mask=None, **options):
 
 
 def output(decoder, calibration, spikes=REST.spikes):
-    return decode(decoder, calibration, spikes)[1]
+    return decode(decoder, calibration, spikes)
 
 
 @given(st.integers(0, 2**32 - 1))
@@ -70,7 +72,9 @@ def test_the_cross_validated_score_foretells_unseen_bins_and_sees_through_noise(
     calibration, report = fit(decoder)
     assert report.r2_after == pytest.approx(r2(REST.emg, output(decoder, calibration)), abs=0.2)
     assert fit(decoder, emg=np.random.default_rng(0).random(FIRST.emg.shape))[1].r2_after < 0
-    before = decoder.uncalibrated and r2(FIRST.emg, output(decoder, decoder.uncalibrated, FIRST.spikes))
+    before = decoder.uncalibrated and r2(
+        FIRST.emg, output(decoder, replace(calibration, readout=decoder.uncalibrated.readout), FIRST.spikes)
+    )
     assert report.r2_before == pytest.approx(before)
 
 

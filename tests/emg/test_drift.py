@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from cortexserve.recording import read_recording
 from cortexserve.simulate.recordings import simulate_recording
-from models.emg.calibration.fitting import Window, calibrate
+from cortexserve.wire.decoding import Window
+from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.linear import LinearDecoder
 from models.emg.drift import DriftMonitor
 

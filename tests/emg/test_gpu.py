@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from models.emg.calibration.fitting import Window, calibrate
+from cortexserve.wire.decoding import Window
+from models.emg.calibration.fitting import calibrate
 from models.emg.decoder import Layout
 from models.emg.decoders.cortexfm.fast import CortexFMStepper
 from models.emg.decoders.cortexfm.network import CortexFMSizes
 from models.emg.decoders.loading import load_decoder
-from models.emg.decoding import decode
 from models.emg.scores import r2
-from tests.support.decoders import CPU, TINY, day, pretrain_arguments, tiny_model
+from tests.support.decoders import CPU, TINY, day, decode, pretrain_arguments, tiny_model
 from tests.support.kernels import force_generation
 from training import pretrain
 
@@ -66,6 +66,6 @@ def test_graphed_training_learns_and_scores_alike_on_both_devices(tmp_path, kind
     for device in (CUDA, CPU):
         decoder = load_decoder(tmp_path / "out", device)
         calibration, _ = calibrate(decoder, [Window(recording.spikes[:1440])])
-        scores.append(r2(recording.emg[1440:], decode(decoder, calibration, recording.spikes)[1][1440:]))
+        scores.append(r2(recording.emg[1440:], decode(decoder, calibration, recording.spikes)[1440:]))
     assert scores[0] > floor
     assert scores[0] == pytest.approx(scores[1], abs=0.002)

@@ -7,8 +7,7 @@ from cortexserve.cohort import write_cohort
 from cortexserve.errors import CheckpointError
 from cortexserve.simulate.cohorts import simulate_cohort
 from models.checkpoints import load_checkpoint
-from models.emg.decoding import decode
-from tests.support.decoders import day, pretrain_arguments, tiny_checkpoint, tiny_decoder
+from tests.support.decoders import day, decode, pretrain_arguments, tiny_checkpoint, tiny_decoder
 from tests.support.hub import hub_environment, running_hub
 from tests.support.service import served
 from training import pretrain
@@ -129,5 +128,5 @@ def test_a_real_server_loads_both_models_by_their_hub_names(hub, tmp_path):
         answer = httpx.post(f"{server.url}/decode?session_id=a", json={"spikes": spikes.tolist()}).json()
         models = httpx.get(f"{server.url}/models").json()
     decoder = tiny_decoder("cortexfm")
-    np.testing.assert_allclose(answer["emg"], decode(decoder, decoder.uncalibrated, spikes)[1], atol=1e-2)
+    np.testing.assert_allclose(answer["emg"], decode(decoder, decoder.uncalibrated, spikes), atol=1e-2)
     assert models["connectome"]["fingerprint"] == load_checkpoint(tmp_path / "tangent").fingerprint

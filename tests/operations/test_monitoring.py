@@ -6,12 +6,13 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 
 import numpy as np
 import pytest
 
 from app.decoding import runner
-from app.http import gate
+from app.decoding.queries import LiveQuery
 from app.logs import REPEAT_AFTER_S, Repeats
 from cortexserve.wire import limits
 from tests.support.decoders import BIN_SIZE_S, UNITS
@@ -81,12 +82,13 @@ def test_one_failing_request_fails_no_other_in_its_batch(client, monkeypatch):
     for name in names:
         calibrated(client, name)
         decoded(client, name, BIN, 0)
-    sizes, decoding = on_marked_bins(monkeypatch, choke), client.app.state.service.decoding
+    sizes, decoding = on_marked_bins(monkeypatch, choke), client.app.state.service.sessions
 
     async def together():
         bins = SPIKES[1:2], MARKED, SPIKES[1:2]
         requests = [
-            decoding.decode(name, one, 1, False, False) for name, one in zip(names, bins, strict=True)
+            decoding.decode(LiveQuery(session_id=name), one, 1, copy)
+            for name, one in zip(names, bins, strict=True)
         ]
         return await asyncio.gather(*requests, return_exceptions=True)
 
@@ -141,7 +143,7 @@ def test_a_decoder_that_fails_on_everything_is_not_ready(client, monkeypatch):
     assert post_bins(client, "s", MARKED).status_code == 500
     assert client.get("/readyz").status_code == 200
     with monkeypatch.context() as broken:
-        broken.setattr(client.app.state.service.runner.decoder, "advance", lambda *_: 1 / 0)
+        broken.setattr(client.app.state.service.sessions.runner(None).decoder, "advance", lambda *_: 1 / 0)
         assert post_bins(client, "s", BIN).status_code == 500
         broken.setattr(runner, "PATIENCE_S", 0)
         assert refusal(client.get("/readyz")) == (503, "not_ready")
@@ -158,7 +160,7 @@ def test_running_out_of_memory_is_a_refusal(client, monkeypatch):
 
 
 def test_a_stalled_upload_gives_its_bytes_back(client, monkeypatch):
-    monkeypatch.setattr(gate, "STALLED_UPLOAD_S", 0.05)
+    monkeypatch.setattr(limits, "STALLED_UPLOAD_S", 0.05)
     monkeypatch.setattr(limits, "BYTES_IN_FLIGHT", 3 * limits.MIB)
     scope = {"type": "http", "method": "POST", "path": "/decode", "query_string": b"session_id=s"}
 

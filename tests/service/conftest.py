@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from models.emg.calibration.fitting import Window, calibrate
-from models.emg.decoding import decode
-from tests.support.decoders import day, tiny_checkpoint, tiny_decoder
+from cortexserve.wire.decoding import Window
+from models.emg.calibration.fitting import calibrate
+from tests.support.decoders import day, decode, tiny_checkpoint, tiny_decoder
 from tests.support.service import calibration_body, in_process
 
 
@@ -27,6 +27,6 @@ def rig(request, tmp_path):
                 f"/calibrate?session_id={name}&force=true", json=calibration_body(part)
             ).is_success
             calibration, _ = calibrate(decoder, [Window(part.spikes, part.emg)], bin_size_s=part.bin_size_s)
-            return lambda spikes: decode(decoder, calibration, spikes)[1]
+            return lambda spikes: decode(decoder, calibration, spikes)
 
         yield SimpleNamespace(client=client, open=open_session)

@@ -106,6 +106,12 @@ def test_a_repeat_gets_the_same_answer_and_is_applied_once(client):
     )
 
 
+def test_the_same_bytes_in_another_shape_are_no_repeat(client):
+    emg(client, SPIKES[:2], start=0)
+    for shape in [(1, -1), (4, -1)]:
+        assert post(client, SPIKES[:2].reshape(shape), start=0).json()["code"] == "start_mismatch"
+
+
 def test_a_live_rig_carries_on_after_a_gap(client):
     emg(client, SPIKES[:5], start=0)
     answer = post(client, SPIKES[8:10], query="&on_gap=continue", start=8).json()

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from app.decoding.live import Session
 from app.decoding.runner import Runner
 from app.decoding.scheduler import Batcher, Turns
+from app.decoding.served import Served, decoded
 from cortexserve.errors import OverloadedError
+from models.emg import Session
 from models.emg.decoder import Layout
 from models.emg.decoders.stream import StreamSizes
-from models.emg.decoding import decode
-from tests.support.decoders import day, tiny_decoder
+from tests.support.decoders import day, decode, tiny_decoder
 
 
 @pytest.mark.parametrize("threaded", [False, True])
@@ -26,7 +26,9 @@ def test_waiting_jobs_of_a_kind_go_together_and_one_failure_stays_alone(threaded
         return [1 / job for job in jobs]
 
     async def main():
-        batcher = Batcher(invert, ThreadPoolExecutor(1) if threaded else None, largest=3, room=6)
+        batcher = Batcher(
+            invert, ThreadPoolExecutor(1) if threaded else None, largest=3, room=6, record=lambda *_: None
+        )
         jobs = [*first, 1, -1, 2, 4, 0, 5, 9]
         return await asyncio.gather(
             *(batcher.submit(job, job < 0, 1) for job in jobs), return_exceptions=True
@@ -57,7 +59,7 @@ def test_turns_go_in_order_past_one_that_gave_up():
     assert order == [0, 2, 3] and "a" not in turns
 
 
-def test_a_slow_decoder_runs_off_the_loop_says_so_and_lets_live_bins_past_a_replay():
+def test_a_slow_decoder_runs_off_the_loop_says_so_and_lets_live_bins_past_a_longer_request():
     decoder, calls = tiny_decoder("stream"), []
     advance, decoder.slice_bins = decoder.advance, 10
 
@@ -68,15 +70,16 @@ def test_a_slow_decoder_runs_off_the_loop_says_so_and_lets_live_bins_past_a_repl
 
     decoder.advance = slowly
     runner, pooled, spikes = Runner(decoder, max_lag_s=0.5), decoder.uncalibrated, day().spikes
-    assert not runner.speed()["real_time"] and "stream and linear keep up" in runner.speed()["warning"]
+    assert not runner.describe()["real_time"] and "stream and linear keep up" in runner.describe()["warning"]
     calls.clear()
 
     async def main():
-        replay = asyncio.create_task(asyncio.to_thread(decode, runner.shared, pooled, spikes[:80]))
+        fresh = decoder.start(pooled.layout)
+        longer = asyncio.ensure_future(runner.live(pooled, fresh, spikes[:80]))
         while not calls:
             await asyncio.sleep(0.001)
-        await runner.live(pooled, decoder.start(pooled.layout), spikes[:1])
-        await replay
+        await runner.live(pooled, fresh, spikes[:1])
+        await longer
 
     asyncio.run(main())
     threads, sizes = zip(*calls, strict=True)
@@ -90,8 +93,9 @@ def test_an_idle_session_holds_under_64_kb():
     pooled, spikes = decoder.uncalibrated, np.ones((256, 96), np.uint8)
     decode(decoder, pooled, spikes)
     tracemalloc.start()
-    session = Session(None, pooled, decoder.start(layout))
-    session.commit(0, spikes, *decode(decoder, pooled, spikes))
+    served = Served("a", Session(decoder))
+    emg = served.session.decode(spikes)
+    served.remember(0, spikes, emg, decoded("a", served.session, 0, emg, 0))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     own_calibration = sum(part.nbytes for part in vars(pooled.readout).values()) + 6 * 96 * 4

@@ -1,9 +1,13 @@
 import json
 import struct
 import threading
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
+from cortexserve.client.links import SocketLink
+from cortexserve.errors import UnavailableError
 from tests.support.decoders import UNITS, day
 from tests.support.service import calibration_body
 
@@ -34,7 +38,7 @@ def test_frames_go_on_from_http_and_equal_the_offline_output(rig):
             "next": 10,
             "calibrated": True,
         }
-        assert socket.receive_json() == {"type": "ready", **hello}
+        assert socket.receive_json().items() >= {"type": "ready", **hello}.items()
         for first, end in cuts:
             socket.send_bytes(frame(first, SPIKES[first:end]))
         for first, end in cuts:
@@ -76,8 +80,13 @@ def test_gaps_and_changes_come_as_text_before_their_answer(client):
         assert [text["drift"]["recalibrate"] for text in read(socket)[0]] == [True]
 
 
-def test_a_backlog_is_refused_at_once(client, monkeypatch):
-    runner, free = client.app.state.service.runner, threading.Event()
+@pytest.fixture
+def in_a_thread(monkeypatch):
+    monkeypatch.setattr("app.decoding.runner.ON_LOOP_UNDER_S", 0)
+
+
+def test_a_backlog_is_refused_at_once(in_a_thread, client, monkeypatch):
+    runner, free = client.app.state.service.sessions.runner(None), threading.Event()
     advance = runner.decoder.advance
     monkeypatch.setattr(runner.decoder, "advance", lambda *arguments: free.wait(30) and advance(*arguments))
     monkeypatch.setattr(runner, "step_s", 0.1)
@@ -90,3 +99,17 @@ def test_a_backlog_is_refused_at_once(client, monkeypatch):
         assert refusal["code"] == "overloaded"
         starts = [read(socket)[1] for _ in range(refusal["start"] // 200)]
         assert starts == list(range(0, refusal["start"], 200))
+
+
+def test_an_error_frame_has_the_status_that_http_would_give(client, monkeypatch):
+    async def down(session):
+        raise UnavailableError("The database is down.", "store_unavailable")
+
+    with client.websocket_connect("/decode/stream?session_id=a") as socket:
+        socket.receive_json()
+        monkeypatch.setattr(client.app.state.service.sessions.calibrations, "get", down)
+        socket.send_bytes(frame(0, SPIKES[0]))
+        link = SocketLink(None, None, None)
+        link.socket = SimpleNamespace(exchange=lambda *_: socket.receive_json())
+        with pytest.raises(UnavailableError, match="database is down"):
+            link.send(0, SPIKES[:1], 0)

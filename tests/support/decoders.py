@@ -12,6 +12,7 @@ from models.emg.decoder import Layout
 from models.emg.decoders.cortexfm.network import CortexFMSizes
 from models.emg.decoders.loading import KINDS, DecoderModel, EmgUnits, TrainedDecoder, load_decoder
 from models.emg.decoders.stream import StreamSizes
+from models.emg.decoding import features_of
 from models.emg.scaling import measure_units
 from training import pretrain
 
@@ -49,6 +50,12 @@ def tiny_model(kind, layout=None, sizes=None, seed=0, noise=0.1):
 
 def tiny_decoder(kind, **options):
     return load_decoder(kind, CPU) if kind == "linear" else TrainedDecoder(tiny_model(kind, **options), CPU)
+
+
+def decode(decoder, calibration, spikes):
+    """The EMG that a session must give from a fresh state, worked out without one."""
+    inputs = calibration.scaling(calibration.arrange(spikes))
+    return calibration.readout(*features_of(decoder, calibration.layout, inputs))
 
 
 def tiny_checkpoint(folder, kind, **options):

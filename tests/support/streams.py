@@ -7,10 +7,10 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
+from cortexserve.wire.decoding import Window
 from cortexserve.wire.frames import pack_frame, unpack_frame
-from models.emg.calibration.fitting import Window, calibrate
-from models.emg.decoding import decode
-from tests.support.decoders import BIN_SIZE_S, MUSCLES, day, tiny_decoder
+from models.emg.calibration.fitting import calibrate
+from tests.support.decoders import BIN_SIZE_S, MUSCLES, day, decode, tiny_decoder
 from tests.support.service import calibration_body
 
 SPIKES = day(0).spikes
@@ -40,7 +40,7 @@ def _fitted(kind, number):
 
 def offline(spikes, number=0, kind="linear"):
     """The EMG from a fresh state, with no service involved."""
-    return decode(*_fitted(kind, number), spikes)[1]
+    return decode(*_fitted(kind, number), spikes)
 
 
 def is_close(emg, expected):
@@ -84,10 +84,12 @@ def exchange(socket, start, spikes):
 
 
 def read_metrics(client):
-    """Each sample by its name, with any label's value after a space."""
+    """Each sample by its name, with any label's value after a space, but for the decoder `linear`."""
     families = text_string_to_metric_families(client.get("/metrics").text)
     return {
-        " ".join([sample.name.removeprefix("cortexserve_"), *sample.labels.values()]): sample.value
+        " ".join([sample.name.removeprefix("cortexserve_"), *sample.labels.values()]).replace(
+            " linear", ""
+        ): sample.value
         for family in families
         for sample in family.samples
     }

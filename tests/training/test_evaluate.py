@@ -15,11 +15,13 @@ from sklearn.metrics import r2_score
 from cortexserve.errors import InputError
 from cortexserve.recording import write_recording
 from cortexserve.simulate.recordings import simulate_recording
-from models.emg.calibration.fitting import Window, calibrate
+from cortexserve.wire.decoding import Window
+from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
 from models.emg.decoders.linear import LinearDecoder
 from models.emg.decoders.loading import TrainedDecoder, load_model
-from models.emg.decoding import decode, features_of
+from models.emg.decoding import features_of
+from tests.support.decoders import decode
 from tests.support.evaluation import CPU, quick_model
 from training.emg.data import layout_of
 from training.emg.provenance import fitted_bins, fitted_entry
@@ -82,7 +84,7 @@ def outcomes(model, recordings, methods, **more):
 def served(decoder, window, rest):
     """The labels and the service's output for the bins of `rest` that are in its mask."""
     calibration = calibrate(decoder, [window])[0] if window else decoder.uncalibrated
-    return rest.emg[rest.mask], decode(decoder, calibration, rest.spikes)[1][rest.mask]
+    return rest.emg[rest.mask], decode(decoder, calibration, rest.spikes)[rest.mask]
 
 
 def score(truth, estimate):
@@ -256,7 +258,7 @@ def test_linear_gets_the_methods_that_need_no_weights(folder, tmp_path, no_plots
     }
     decoder, rest = LinearDecoder(), LATER[CALIBRATION:]
     calibration, _ = calibrate(decoder, [with_emg(LATER[:CALIBRATION])], bin_size_s=0.05)
-    estimate = decode(decoder, calibration, rest.spikes)[1]
+    estimate = decode(decoder, calibration, rest.spikes)
     assert report["recordings"]["later"]["r2"]["affine"] == score(rest.emg[rest.mask], estimate[rest.mask])
 
 

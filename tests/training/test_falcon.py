@@ -15,11 +15,12 @@ from falcon_challenge.evaluator import DATASET_HELDINOUT_MAP
 
 from cortexserve.errors import CheckpointError, ConflictError, InputError
 from cortexserve.recording import read_recording, write_recording
-from models.emg.calibration.fitting import Window, calibrate
+from cortexserve.wire.decoding import Window
+from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.linear import LinearDecoder
 from models.emg.decoders.loading import load_decoder
-from models.emg.decoding import decode
 from models.emg.scores import r2
+from tests.support.decoders import decode
 from tests.support.evaluation import CPU, quick_model
 from tests.support.recordings import (
     HELD_IN_DATES,
@@ -78,7 +79,7 @@ def our_r2(bundle, date, recording):
     decoder, day = load_decoder(bundle / "decoder", CPU), falcon_day(date, SECONDS)
     window = Window(day.spikes) if date in HELD_IN_DATES else Window(day.spikes, day.emg, day.mask)
     calibration, _ = calibrate(decoder, [window], muscles=day.muscles)
-    emg = decode(decoder, calibration, recording.spikes)[1][:, ::-1]
+    emg = decode(decoder, calibration, recording.spikes)[:, ::-1]
     return r2(recording.emg[recording.mask], emg[recording.mask])
 
 
@@ -143,8 +144,8 @@ def test_every_decoder_steps_as_it_decodes_whole(kind, one_day, tmp_path, caplog
     for _ in range(2):  # a reset forgets the last run
         stepped.reset([Path("L_20121004_held_out_eval.nwb"), "20121004"])
         emg = np.array([stepped.predict(pair) for pair in zip(rest, rest[::-1], strict=True)])
-        np.testing.assert_allclose(emg[:, 0], decode(decoder, calibration, rest)[1], atol=1e-4)
-        np.testing.assert_allclose(emg[:, 1], decode(decoder, calibration, rest[::-1])[1], atol=1e-4)
+        np.testing.assert_allclose(emg[:, 0], decode(decoder, calibration, rest), atol=1e-4)
+        np.testing.assert_allclose(emg[:, 1], decode(decoder, calibration, rest[::-1]), atol=1e-4)
 
 
 def test_an_unknown_day_is_an_error(bundle):

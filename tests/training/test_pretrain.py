@@ -13,12 +13,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cortexserve.errors import CheckpointError, InputError, TrainingError
 from cortexserve.recording import write_recording
+from cortexserve.wire.decoding import Window
 from models.checkpoints import load_checkpoint
-from models.emg.calibration.fitting import Window, calibrate
+from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.loading import load_decoder
-from models.emg.decoding import decode
 from models.emg.scores import r2
-from tests.support.decoders import CPU, TINY, day, pretrain_arguments, tiny_checkpoint
+from tests.support.decoders import CPU, TINY, day, decode, pretrain_arguments, tiny_checkpoint
 from tests.support.service import ROOT
 from training import pretrain
 from training.core.step import Schedule, Stepper
@@ -32,7 +32,7 @@ def test_the_default_recipe_decodes_unseen_bins_with_no_emg(tmp_path, kind, step
     pretrain.main(pretrain_arguments(tmp_path, kind, steps))
     decoder, recording = load_decoder(tmp_path / "out", CPU), day(0)
     calibration, _ = calibrate(decoder, [Window(recording.spikes[:1440])])
-    assert r2(recording.emg[1440:], decode(decoder, calibration, recording.spikes)[1][1440:]) > floor
+    assert r2(recording.emg[1440:], decode(decoder, calibration, recording.spikes)[1440:]) > floor
     logs = EventAccumulator(str(tmp_path / "out" / "logs")).Reload()
     best = max(event.value for event in logs.Scalars("validation/r2"))
     assert load_checkpoint(tmp_path / "out").metrics["validation_r2"] == pytest.approx(best, abs=1e-6)

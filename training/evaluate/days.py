@@ -9,9 +9,11 @@ import numpy as np
 
 from cortexserve.errors import InputError
 from cortexserve.recording import Recording, match_names
-from models.emg.calibration.fitting import Report, Window, calibrate
+from cortexserve.wire.decoding import CalibrationRequest, Window
+from models.emg.calibration.files import Fit
 from models.emg.calibration.matching import Rig
-from models.emg.decoder import Calibration, Decoder, Layout, arrange
+from models.emg.decoder import Decoder, Layout, arrange
+from models.emg.session import Session
 from training.emg.provenance import fitted_bins, fitted_entry
 
 TRAINING_DAYS, FINE_TUNED_DAYS, LATER_DAYS = GROUPS = "training days", "fine-tuned days", "later days"
@@ -51,21 +53,20 @@ def labelled(recording: Recording) -> np.ndarray:
     return np.isfinite(labels(recording)).any(axis=1)
 
 
-def calibrate_on(
-    decoder: Decoder, recordings: Sequence[Recording], with_emg: bool = True
-) -> tuple[Calibration, Report]:
-    """The calibration and report that /calibrate gives for these stretches of one day."""
+def calibrate_on(decoder: Decoder, recordings: Sequence[Recording], with_emg: bool = True) -> Fit:
+    """What a new session makes of these stretches of one day."""
     first = recordings[0]
     windows = [Window(r.spikes, r.emg, r.mask) if with_emg else Window(r.spikes) for r in recordings]
-    return calibrate(
-        decoder, windows, muscles=first.muscles, unit_ids=first.unit_ids, bin_size_s=first.bin_size_s
+    unit_ids = None if first.unit_ids is None else list(first.unit_ids)
+    return Session(decoder).propose(
+        CalibrationRequest(windows, list(first.muscles), unit_ids, first.bin_size_s)
     )
 
 
-def spikes_only(decoder: Decoder, day: Day) -> Calibration:
+def spikes_only(decoder: Decoder, day: Day) -> Fit:
     """The checkpoint's own readout, with the scaling of the part trained on or else of the calibration."""
     part = day.recording[: day.start] if day.group == TRAINING_DAYS else day.calibration
-    return calibrate_on(decoder, [part], with_emg=False)[0]
+    return calibrate_on(decoder, [part], with_emg=False)
 
 
 def in_layout(recording: Recording, layout: Layout) -> Recording:

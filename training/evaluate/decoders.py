@@ -45,7 +45,7 @@ class WienerDecoder:
 class Remembering:
     """`decoder`, except that a state and inputs which it has met before are not computed again.
 
-    Methods that differ only in their readout so share one pass, yet each calls `decode` and `calibrate`.
+    Methods that differ only in their readout so share one pass, yet each runs in a session.
     `on_bins` is told of the bins that are really decoded.
     """
 

@@ -1,4 +1,4 @@
-"""The ways of adapting a decoder that are compared, each run through `calibrate` and `decode`."""
+"""The ways of adapting a decoder that are compared, each run in a `Session`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from cortexserve.errors import InputError, TrainingError
+from models.emg.calibration.files import Fit
 from models.emg.calibration.fitting import MIN_BINS
 from models.emg.calibration.ridge import fit_readout
-from models.emg.decoder import Calibration, Decoder, Readout
+from models.emg.decoder import Decoder, Readout
 from models.emg.decoders.loading import DecoderModel, TrainedDecoder
-from models.emg.decoding import decode, features_of
+from models.emg.decoding import features_of
+from models.emg.session import Session
 from training.evaluate.days import Day, calibrate_on, labelled, labels, spikes_only
 from training.evaluate.decoders import Remembering, WienerDecoder
 from training.evaluate.masked import bits_per_spike, reconstruct_hidden
@@ -101,7 +103,7 @@ class Evaluation:
                 elif method == "curve":
                     self._curve(outcome, announce)
                 else:
-                    outcome.estimates[method] = decode(*self._adapted(method, day), day.scored.spikes)[1]
+                    outcome.estimates[method] = self._adapted(method, day).decode(day.scored.spikes)
             except InputError as error:
                 outcome.refused[method] = str(error)
         self._decoder.memory = shared
@@ -109,30 +111,32 @@ class Evaluation:
             decoder.memory.clear()
         return outcome
 
-    def _adapted(self, method: str, day: Day) -> tuple[Decoder, Calibration]:
+    def _adapted(self, method: str, day: Day) -> Session:
+        """A fit is scored even if a rig's session would not apply it, so that no bad day drops out."""
         decoder = self._decoder
         if method == "zero_shot" and decoder.uncalibrated:
-            return decoder, decoder.uncalibrated
+            return Session(decoder)
         if method == "affine":
-            return decoder, calibrate_on(decoder, [day.calibration])[0]
-        if method == "ridge_probe":
-            return decoder, replace(self._own_scaling(day), readout=self._probe)
+            return Session(decoder, calibrate_on(decoder, [day.calibration]), reuse=True)
         if method == "wiener":
             seen = day.recording[max(0, day.start - WIENER_BINS) : day.start]
-            return WienerDecoder(), calibrate_on(WienerDecoder(), [seen])[0]
-        return self._tuned_decoders.get(method, decoder), self._own_scaling(day)
+            return Session(WienerDecoder(), calibrate_on(WienerDecoder(), [seen]), reuse=True)
+        fit = self._own_scaling(day)
+        if method == "ridge_probe":
+            fit = fit._replace(calibration=replace(fit.calibration, readout=self._probe))
+        return Session(self._tuned_decoders.get(method, decoder), fit, reuse=True)
 
-    def _own_scaling(self, day: Day) -> Calibration:
+    def _own_scaling(self, day: Day) -> Fit:
         if self._model:
             return spikes_only(self._decoder, day)
-        return calibrate_on(self._decoder, [day.calibration])[0]
+        return calibrate_on(self._decoder, [day.calibration])
 
     def _scaled_days(self, days: Sequence[Day]) -> tuple[list[Day], list[np.ndarray]]:
         """The days that can be calibrated, and the scaled spikes of their calibration bins."""
         usable, inputs, errors = [], [], []
         for day in days:
             try:
-                inputs.append(self._own_scaling(day).scaling(day.calibration.spikes))
+                inputs.append(self._own_scaling(day).calibration.scaling(day.calibration.spikes))
                 usable.append(day)
             except InputError as error:  # `run` meets it again, and reports it for that day
                 errors.append(error)
@@ -142,7 +146,7 @@ class Evaluation:
 
     def _fit_probe(self, days: Sequence[Day], inputs: Sequence[np.ndarray]) -> Readout:
         """One ridge for all days, from the frozen features alone."""
-        layout = self._own_scaling(days[0]).layout
+        layout = self._own_scaling(days[0]).calibration.layout
         features = np.concatenate([features_of(self._decoder, layout, one)[0] for one in inputs])
         emg = np.concatenate([labels(day.calibration) for day in days])
         emg[:, np.isnan(emg).all(axis=0)] = 0  # a muscle that no recording has
@@ -156,15 +160,17 @@ class Evaluation:
         for length, bins in curve_lengths(day).items():
             announce()
             try:
-                calibration, _ = calibrate_on(self._decoder, [day.recording[:bins]])
+                session = Session(
+                    self._decoder, calibrate_on(self._decoder, [day.recording[:bins]]), reuse=True
+                )
             except InputError as error:
                 outcome.refused[f"affine_{length}_bins"] = str(error)
             else:
-                outcome.curve[length] = decode(self._decoder, calibration, day.scored.spikes)[1]
+                outcome.curve[length] = session.decode(day.scored.spikes)
 
     def _bits_per_spike(self, day: Day) -> float | None:
         assert self._model
-        inputs = self._own_scaling(day).scaling(day.scored.spikes)
+        inputs = self._own_scaling(day).calibration.scaling(day.scored.spikes)
         log_rates, _ = reconstruct_hidden(self._model, inputs, day.scored, self._device)
         whole = day.scored[: len(log_rates)]
         return bits_per_spike(whole.spikes[whole.mask], log_rates[whole.mask])

@@ -9,7 +9,7 @@ import torch
 from cortexserve.commandline import progress_bar
 from cortexserve.errors import InputError
 from models.emg.decoder import Decoder
-from models.emg.decoders.loading import KINDS, DecoderModel, TrainedDecoder, load_decoder, load_model
+from models.emg.decoders.loading import DecoderModel, TrainedDecoder, load_decoder
 
 
 def check_empty(out: Path) -> None:
@@ -19,10 +19,8 @@ def check_empty(out: Path) -> None:
 
 def load_with_model(source: str, device: torch.device) -> tuple[Decoder, DecoderModel | None]:
     """The decoder as the service loads it, and the checkpoint behind it if it has one."""
-    if source == "linear" or (source in KINDS and not Path(source).exists()):
-        return load_decoder(source, device), None
-    model = load_model(source)
-    return TrainedDecoder(model, device), model
+    decoder = load_decoder(source, device)
+    return decoder, decoder.model if isinstance(decoder, TrainedDecoder) else None
 
 
 @contextmanager

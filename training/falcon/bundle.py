@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import re
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,8 @@ from cortexserve.errors import CheckpointError, InputError
 from cortexserve.files import replacing_folder
 from cortexserve.recording import Recording, read_recordings
 from cortexserve.recording.files import FALCON_SPLIT, find_recordings
-from models.emg.calibration.files import dump_calibration, load_calibration
-from models.emg.calibration.fitting import Report
-from models.emg.decoder import Calibration, Decoder
+from models.emg.calibration.files import Fit, dump_calibration, load_calibration
+from models.emg.decoder import Decoder
 from models.emg.decoders.loading import DecoderModel, load_decoder
 from training.emg.provenance import fitted_bins
 from training.emg.readme import decoder_readme
@@ -94,13 +92,11 @@ def write_bundle(
             announce(f"Calibrating {day}", None)
             with_emg = labels == "all" or (labels == "auto" and not _decodes_already(model, recordings))
             try:
-                calibration, report = _calibrate(
-                    Remembering(decoder, on_bins), day, recordings, with_emg, seconds
-                )
+                fit = _calibrate(Remembering(decoder, on_bins), day, recordings, with_emg, seconds)
             except InputError as error:
                 raise InputError(f"Cannot calibrate {day}. {error}", error.code) from None
-            files[f"{day}.safetensors"] = dump_calibration(decoder, calibration, report, time.time())
-            manifest["days"][day] = {"bins": report.bins, "cross_validated_r2": report.r2_after}
+            files[f"{day}.safetensors"] = dump_calibration(decoder, fit)
+            manifest["days"][day] = {"bins": fit.report.bins, "cross_validated_r2": fit.report.r2_after}
     if absent := [day for group in M1_DAYS.values() for day in group if day not in days]:
         logger.warning("No calibration file for %s: the test phase will stop at them.", ", ".join(absent))
 
@@ -124,20 +120,19 @@ def _decodes_already(model: DecoderModel | None, recordings: Sequence[Recording]
 
 def _calibrate(
     decoder: Decoder, day: str, recordings: Sequence[Recording], with_emg: bool, seconds: float
-) -> tuple[Calibration, Report]:
+) -> Fit:
     if with_emg:
         bins = max(1, round(seconds / M1_BIN_SIZE_S))
-        calibration, report = calibrate_on(decoder, [recording[:bins] for recording in recordings])
-        if (report.r2_after or 0) > 0:
-            return calibration, report
-        # The service does not apply such a fit either.
+        fit = calibrate_on(decoder, [recording[:bins] for recording in recordings])
+        if fit.report.applied:
+            return fit
         if not decoder.uncalibrated:
             raise InputError("The fit is no better than the mean: check that its spikes and EMG line up.")
         logger.warning("The fit to the EMG of %s is no better than the mean, so it gets spikes only.", day)
     return calibrate_on(decoder, recordings, with_emg=False)
 
 
-def read_bundle(folder: Path, device: torch.device) -> tuple[Decoder, dict[str, Calibration]]:
+def read_bundle(folder: Path, device: str) -> tuple[Decoder, dict[str, Fit]]:
     """The decoder, and its calibrations by date."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -151,4 +146,4 @@ def read_bundle(folder: Path, device: torch.device) -> tuple[Decoder, dict[str, 
             f"{folder} is not a whole bundle ({error}). Make one with python -m training.falcon bundle."
         ) from error
     decoder = load_decoder(source, device)
-    return decoder, {day: load_calibration(decoder, data)[0] for day, data in stored.items()}
+    return decoder, {day: load_calibration(decoder, data) for day, data in stored.items()}

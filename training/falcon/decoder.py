@@ -14,16 +14,15 @@ from falcon_challenge.interface import BCIDecoder
 
 from cortexserve.counts import as_counts
 from cortexserve.errors import InputError
-from models.devices import choose_device
-from models.emg.decoder import Calibration
-from models.emg.decoding import check_width, decode_batch
+from models.emg.calibration.files import Fit
+from models.emg.session import Session, step_together
 from training.falcon.bundle import M1_DAYS, day_of, read_bundle
 
 DANDISET = "000941"
 
 
 class CortexFMFalconDecoder(BCIDecoder):
-    """Decodes each row of a batch with its own state and the calibration of its own day."""
+    """Decodes each row of a batch in a session of its own, with the calibration of its own day."""
 
     def __init__(
         self,
@@ -36,11 +35,10 @@ class CortexFMFalconDecoder(BCIDecoder):
         if task_config.task != FalconTask.m1:
             raise InputError("This decoder is for FALCON M1: give FalconConfig(task=FalconTask.m1).")
         super().__init__(task_config, batch_size)
-        self.decoder, self.calibrations = read_bundle(Path(bundle), choose_device(device))
-        self._days: list[Calibration] = []
-        self._states: list[np.ndarray] = []
+        self.decoder, self.calibrations = read_bundle(Path(bundle), device)
+        self._sessions: list[Session] = []
 
-    def calibration_for(self, tag: str | Path) -> Calibration:
+    def calibration_for(self, tag: str | Path) -> Fit:
         day = day_of(tag)
         if day not in self.calibrations:
             raise InputError(
@@ -52,22 +50,20 @@ class CortexFMFalconDecoder(BCIDecoder):
 
     def reset(self, dataset_tags: Sequence[str | Path] = ()) -> None:
         """Start afresh on these files or dates, one for each row of the batch."""
-        self._days = []  # a refused reset must not leave the previous days in force
-        self._days = [self.calibration_for(tag) for tag in dataset_tags]
-        self._states = [self.decoder.start(day.layout) for day in self._days]
-        if self._days:
+        self._sessions = []  # a refused reset must not leave the previous days in force
+        self._sessions = [
+            Session(self.decoder, self.calibration_for(tag), reuse=True) for tag in dataset_tags
+        ]
+        if self._sessions:
             # FALCON's files hold the muscles in alphabetical order, whatever the checkpoint's is.
-            self._muscles = np.argsort([name.casefold() for name in self._days[0].layout.muscles])
+            self._muscles = np.argsort([name.casefold() for name in self._sessions[0].muscles])
 
     def predict(self, neural_observations: np.ndarray) -> np.ndarray:
         """One bin of counts (rows, units) to a new array of EMG (rows, muscles)."""
         counts = as_counts(neural_observations)
-        if len(counts) != len(self._days):
+        if len(counts) != len(self._sessions):
             raise InputError(f"Call reset with one tag for each of the {len(counts)} rows before predict.")
-        check_width(self._days[0], counts)
-        results = decode_batch(self.decoder, self._days, self._states, list(counts[:, None]))
-        self._states = [state for state, _ in results]
-        return np.concatenate([emg for _, emg in results])[:, self._muscles]
+        return np.concatenate(step_together(self._sessions, list(counts[:, None])))[:, self._muscles]
 
     def on_done(self, dones: np.ndarray) -> None:
         """M1 is decoded continuously, so the end of a trial changes nothing."""

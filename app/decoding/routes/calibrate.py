@@ -1,111 +1,85 @@
 """`POST /calibrate`."""
 
-import time
 from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Raw, Struct
+from fastapi import APIRouter, Query, Request
+from pydantic import Field, PlainValidator
 
-from app.decoding.live import Fit
-from app.decoding.routes.decode import ROW
-from app.decoding.routes.queries import SessionQuery, read_query
-from app.http.bodies import json_response, read_body, read_json, read_rows
-from app.http.openapi import documented
-from app.service import Service, service_of
+from app.decoding import bulk
+from app.decoding.queries import CalibrateQuery
+from app.decoding.routes.decode import Counts
+from app.http.openapi import takes
+from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
+from app.service import service_of
 from cortexserve.errors import LimitError
 from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire import limits
-from models.emg.calibration import fitting as calibration
+from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Window
+from models.emg.calibration.fitting import MIN_BINS
 from models.emg.decoder import Decoder
 
 router = APIRouter(tags=["decoding"])
 
-Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_LENGTH)]
-EMG_ROW = {"type": ["array", "null"], "items": {"type": ["number", "null"]}}
+Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
+Emg = Annotated[
+    np.ndarray,
+    PlainValidator(partial(as_table, name="emg", nullable=True), list[list[float | None] | None]),
+]
+Flag = Annotated[bool, Field(strict=False)]
 
 
-class CalibrateQuery(SessionQuery, frozen=True):
-    force: Annotated[bool, Meta(description="Apply it even if r2_after is not above zero")] = False
-
-
-class Window(Struct, forbid_unknown_fields=True):
+class WindowBody(Body):
     """Consecutive bins, run from a fresh state. `mask` is true for bins to fit on; null EMG is missing."""
 
-    spikes: Annotated[list[Raw], Meta(extra_json_schema={"items": ROW})]
-    emg: Annotated[list[Raw], Meta(extra_json_schema={"items": EMG_ROW})] | None = None
-    mask: list[bool | Annotated[int, Meta(ge=0, le=1)]] | None = None
+    spikes: Counts
+    emg: Emg | None = None
+    mask: list[Flag] | None = Field(None, fail_fast=True)
 
 
-class CalibrateRequest(Struct, forbid_unknown_fields=True):
-    windows: Annotated[list[Window], Meta(min_length=1)]
-    muscles: list[Name] | None = None
-    unit_ids: list[Name | int] | None = None
+class CalibrateBody(Body):
+    windows: list[WindowBody] = Field(min_length=1, fail_fast=True)
+    muscles: list[Name] | None = Field(None, fail_fast=True)
+    unit_ids: list[Name | int] | None = Field(None, fail_fast=True)
     bin_size_s: float | None = None
     force: bool = False
 
 
-class CalibrateAnswer(Struct):
-    """`r2_after` is cross-validated, and `r2_per_muscle` follows `muscles`. `silent_units` are the columns
-    that never fired; `absent_units` are the decoder's units that `unit_ids` left out."""
-
-    applied: bool
-    bins: int
-    r2_before: float | None
-    r2_after: float | None
-    r2_per_muscle: list[float | None] | None
-    muscles: tuple[str, ...]
-    silent_units: list[int]
-    absent_units: list[str]
-
-
-@router.post("/calibrate", openapi_extra=documented(CalibrateAnswer, CalibrateRequest, CalibrateQuery))
-async def calibrate(request: Request) -> Response:
+@router.post("/calibrate", openapi_extra=takes(CalibrateBody))
+async def calibrate(request: Request, query: Annotated[CalibrateQuery, Query()]) -> CalibrationReport:
     """Fit the session to today's spikes, and to its EMG if given. It is stored before it is acknowledged."""
-    service, query = service_of(request), read_query(request, CalibrateQuery)
-    make = partial(_fit, service.runner.shared, await read_body(request), query.force)
-    fit, applied = await service.decoding.recalibrate(query.session_id, make)
-    return json_response(CalibrateAnswer(applied, **vars(fit.report)))
+    sessions = service_of(request).sessions
+    job = partial(bulk.propose, partial(_parse, await read_body(request), query.force))
+    fit = await sessions.recalibrate(
+        query.session_id, query.decoder, lambda *own: unless_gone(request, sessions.workers.run(job, *own))
+    )
+    return fit.report
 
 
-def _fit(decoder: Decoder, body: bytes, force: bool, previous: Fit | None) -> tuple[Fit, bool]:
-    request = read_json(body, CalibrateRequest)
-    bins = sum(len(window.spikes) for window in request.windows)
-    if bins > limits.CALIBRATION_BINS or len(request.windows) > limits.CALIBRATION_WINDOWS:
+def _parse(content: bytes, force: bool) -> CalibrationRequest:
+    body = parse_json(content, CalibrateBody)
+    bins = sum(len(window.spikes) for window in body.windows)
+    if bins > limits.CALIBRATION_BINS or len(body.windows) > limits.CALIBRATION_WINDOWS:
         raise LimitError(
             f"A calibration holds at most {limits.CALIBRATION_BINS:,} bins in {limits.CALIBRATION_WINDOWS:,} "
             "windows: send a shorter one."
         )
     windows = [
-        calibration.Window(
-            read_rows(window.spikes, "spikes"),
-            None if window.emg is None else read_rows(window.emg, "emg", nullable=True),
-            None if window.mask is None else np.array(window.mask, bool),
-        )
-        for window in request.windows
+        Window(window.spikes, window.emg, None if window.mask is None else np.array(window.mask, bool))
+        for window in body.windows
     ]
-    fitted, report = calibration.calibrate(
-        decoder,
-        windows,
-        muscles=request.muscles,
-        unit_ids=None if request.unit_ids is None else [str(unit) for unit in request.unit_ids],
-        bin_size_s=request.bin_size_s,
-        previous=previous.calibration if previous else None,
-    )
-    return Fit(
-        fitted, report, time.time()
-    ), force or request.force or report.r2_after is None or report.r2_after > 0
+    unit_ids = None if body.unit_ids is None else [str(unit) for unit in body.unit_ids]
+    return CalibrationRequest(windows, body.muscles, unit_ids, body.bin_size_s, force or body.force)
 
 
-def examples(service: Service) -> dict[str, Any]:
+def examples(decoder: Decoder) -> dict[str, Any]:
     """Simulated bodies for `/calibrate` and `/decode`, with EMG only for a decoder that needs it."""
-    pooled = service.runner.decoder.uncalibrated
-    units = pooled.width if pooled else 24
-    day = simulate_recording(seconds=20.05, units=units, muscles=2, bin_size_s=0.05)
-    window: dict[str, Any] = {"spikes": day.spikes[: calibration.MIN_BINS].tolist()}
+    pooled = decoder.uncalibrated
+    day = simulate_recording(seconds=20.05, units=pooled.width if pooled else 24, muscles=2, bin_size_s=0.05)
+    window: dict[str, Any] = {"spikes": day.spikes[:MIN_BINS].tolist()}
     body: dict[str, Any] = {"windows": [window]}
     if not pooled:
-        window["emg"] = day.emg[: calibration.MIN_BINS].astype(float).round(2).tolist()
+        window["emg"] = day.emg[:MIN_BINS].astype(float).round(2).tolist()
         body |= {"muscles": day.muscles, "bin_size_s": day.bin_size_s}
     return {"/calibrate": body, "/decode": {"spikes": day.spikes[-1:].tolist()}}

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 
 from cortexserve.counts import MAX_COUNT
 from cortexserve.errors import ConflictError, InputError
-from models.emg.calibration.fitting import Report
+from cortexserve.wire.decoding import CalibrationReport
 from models.emg.calibration.matching import BIN_SIZES_S, MAX_MUSCLES, MAX_UNITS
 from models.emg.decoder import Calibration, Decoder, Layout, Readout
 from models.emg.scaling import UnitStatistics
@@ -24,6 +24,18 @@ LARGEST_VARIANCE = (MAX_COUNT / BIN_SIZES_S[0]) ** 2
 LATEST_TIME = 2**34
 
 
+class Fit(NamedTuple):
+    """A session's own calibration. `made_at` is in seconds since the epoch."""
+
+    calibration: Calibration
+    report: CalibrationReport
+    made_at: float
+
+    def on(self, decoder: str) -> "Fit":
+        """In force on the decoder of this name."""
+        return self._replace(report=replace(self.report, decoder=decoder, applied=True))
+
+
 @dataclass(frozen=True)
 class _Facts:
     format_version: int
@@ -31,11 +43,11 @@ class _Facts:
     made_at: float
     layout: Layout
     width: int
-    report: Report
+    report: CalibrationReport
 
 
-def dump_calibration(decoder: Decoder, calibration: Calibration, report: Report, made_at: float) -> bytes:
-    """`made_at` is in seconds since the epoch."""
+def dump_calibration(decoder: Decoder, fit: Fit) -> bytes:
+    calibration, report, made_at = fit
     layout, width = calibration.layout, calibration.width
     facts = _Facts(FORMAT_VERSION, decoder.fingerprint, made_at, layout, width, report)
     arrays = {**vars(calibration.statistics), **vars(calibration.readout)}
@@ -46,7 +58,7 @@ def dump_calibration(decoder: Decoder, calibration: Calibration, report: Report,
     return save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
 
 
-def load_calibration(decoder: Decoder, data: bytes) -> tuple[Calibration, Report, float]:
+def load_calibration(decoder: Decoder, data: bytes) -> Fit:
     """The inverse of `dump_calibration`. Refuses a damaged file, and one made for other weights."""
     import msgspec
 
@@ -72,7 +84,7 @@ def load_calibration(decoder: Decoder, data: bytes) -> tuple[Calibration, Report
     readout = Readout(*(arrays[field.name].copy() for field in fields(Readout)))
     scaling, columns = decoder.scaling(statistics), arrays.get("columns")
     calibration = Calibration(layout, statistics, scaling, readout, facts.width, columns)
-    return calibration, replace(facts.report, muscles=layout.muscles), facts.made_at
+    return Fit(calibration, replace(facts.report, muscles=layout.muscles), facts.made_at)
 
 
 def checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -1,16 +1,17 @@
 """Fitting a decoder to one day: the input scaling from its spikes, and the readout from its EMG."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
 from cortexserve.counts import as_counts
 from cortexserve.errors import InputError, LimitError
+from cortexserve.wire.decoding import CalibrationReport, Window
 from models.emg.calibration.matching import Rig
 from models.emg.calibration.ridge import fit_readout
 from models.emg.decoder import Calibration, Decoder, Readout, arrange
-from models.emg.decoding import decode, features_of
+from models.emg.decoding import features_of
 from models.emg.scaling import measure_units
 from models.emg.scores import r2, r2_per_muscle
 
@@ -22,29 +23,6 @@ MAX_EMG = 1e12
 MAX_FIT_WORK = 2 * 3072**3
 
 
-@dataclass(frozen=True)
-class Window:
-    """Consecutive bins, run from a fresh state: counts (bins, units), EMG (bins, muscles) with NaN where
-    it is missing, and a mask (bins,) that is true for the bins to fit on."""
-
-    spikes: np.ndarray
-    emg: np.ndarray | None = None
-    mask: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class Report:
-    """How well a calibration fits. `r2_after` is cross-validated; `silent_units` are the rig's columns."""
-
-    bins: int
-    muscles: tuple[str, ...]
-    silent_units: list[int]
-    r2_before: float | None = None
-    r2_after: float | None = None
-    r2_per_muscle: list[float | None] | None = None
-    absent_units: list[str] = field(default_factory=list)
-
-
 def calibrate(
     decoder: Decoder,
     windows: Sequence[Window],
@@ -53,7 +31,7 @@ def calibrate(
     unit_ids: Sequence[str] | None = None,
     bin_size_s: float | None = None,
     previous: Calibration | None = None,
-) -> tuple[Calibration, Report]:
+) -> tuple[Calibration, CalibrationReport]:
     """Fit a new calibration. Without EMG, the readout is that of `previous`, or else the checkpoint's."""
     windows = _checked(windows)
     labelled = [window for window in windows if window.emg is not None]
@@ -82,7 +60,7 @@ def calibrate(
     statistics = measure_units(arranged, layout.bin_size_s)
     scaling = decoder.scaling(statistics)
     absent = [] if columns is None else np.flatnonzero(columns < 0).tolist()
-    report = Report(
+    report = CalibrationReport(
         bins=int(fitted.sum()),
         muscles=layout.muscles,
         silent_units=np.flatnonzero(~spikes.any(axis=0)).tolist(),
@@ -103,9 +81,7 @@ def calibrate(
             "The EMG does not vary, so there is nothing to fit: check its recording.", "flat_emg"
         )
     if decoder.uncalibrated:
-        pooled = replace(decoder.uncalibrated, width=rig.width, columns=columns)
-        before = np.concatenate([decode(decoder, pooled, window.spikes)[1] for window in labelled])
-        report = replace(report, r2_before=r2(emg, before[fitted]))
+        report = replace(report, r2_before=r2(emg, decoder.uncalibrated.readout(features, prediction)))
     return Calibration(layout, statistics, scaling, readout, rig.width, columns), report
 
 

@@ -36,7 +36,7 @@ class LinearDecoder:
     slice_bins = 256
 
     def __init__(self) -> None:
-        self.description: dict[str, Any] = {"parameters": 0, "device": "cpu"}
+        self.description: dict[str, Any] = {"model": self.name, "parameters": 0, "device": "cpu"}
 
     def scaling(self, statistics: UnitStatistics) -> Scaling:
         return standard_scaling(statistics, limit=3.0)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cortexserve.errors import CheckpointError, InputError
 from models.checkpoints import fingerprint, load_checkpoint, save_checkpoint
+from models.devices import choose_device
 from models.emg.decoder import Calibration, Decoder, Layout, Readout
 from models.emg.decoders.cortexfm.fast import CortexFMStepper
 from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
@@ -111,6 +112,7 @@ class TrainedDecoder:
 
     def __init__(self, model: DecoderModel, device: torch.device) -> None:
         stepper = KINDS[model.kind][2](model.network, device)
+        self.model, self._device = model, device
         self.start, self.advance, self.slice_bins = stepper.start, stepper.advance, stepper.slice_bins
         self.scaling: Any = SCALINGS[model.scaling]
         self.name, self.fingerprint = model.kind, fingerprint(model.tensors())
@@ -121,15 +123,20 @@ class TrainedDecoder:
             model.layout, model.statistics, self.scaling(model.statistics), readout, model.layout.units
         )
         self.description: dict[str, Any] = {
+            "model": model.kind,
             "parameters": sum(weight.numel() for weight in model.network.parameters()),
             "device": stepper.device,
             **(stepper.choice.describe() if isinstance(stepper, CortexFMStepper) else {}),
             **asdict(model.layout),
         }
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process builds its own tuned path, from the same weights."""
+        return TrainedDecoder, (self.model, self._device), {"name": self.name}
 
-def load_decoder(source: str | Path, device: torch.device) -> Decoder:
-    """`linear`, a checkpoint folder, or `hf://owner/repo[@revision]`."""
+
+def load_decoder(source: str | Path, device: str | torch.device = "auto") -> Decoder:
+    """`linear`, a checkpoint folder, or `hf://owner/repo[@revision]`, on `auto`, `cpu` or `cuda[:n]`."""
     if source == "linear":
         return LinearDecoder()
     if source in KINDS and not Path(source).exists():
@@ -137,4 +144,4 @@ def load_decoder(source: str | Path, device: torch.device) -> Decoder:
             f"{source} needs weights: train it with python -m training.pretrain --model {source}, "
             "and give the checkpoint's folder."
         )
-    return TrainedDecoder(load_model(source), device)
+    return TrainedDecoder(load_model(source), choose_device(str(device)))

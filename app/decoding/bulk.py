@@ -1,0 +1,76 @@
+"""The decoders' long jobs. They run in worker processes, on copies of the decoders and of a session."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from app.decoding.served import decoded
+from app.workers import Workers
+from cortexserve.errors import ConflictError
+from cortexserve.wire import limits
+from cortexserve.wire.decoding import CalibrationRequest, Decoded
+from models.emg.calibration.files import Fit, load_calibration
+from models.emg.decoder import Decoder
+from models.emg.session import Session, State
+
+# A second one, so that a short calibration does not wait for a long replay.
+PROCESSES = 2
+
+Decoders = Callable[[str], Decoder]
+Result = TypeVar("Result")
+
+
+def start_workers(decoders: Mapping[str, Decoder], admit: Callable[[], None]) -> Workers:
+    """They get the weights that are being served, whatever has since become of the checkpoints."""
+    pickled = {name: pickle.dumps(decoder) for name, decoder in decoders.items()}
+    return Workers("calibration and replay", partial(_load, pickled), PROCESSES, admit)
+
+
+def _load(pickled: Mapping[str, bytes]) -> Decoders:
+    threadpool_limits(1, "blas")  # which leaves a core to live bins
+    return cache(lambda name: pickle.loads(pickled[name]))
+
+
+def call(decoders: Decoders, function: Callable[..., Result], *arguments: Any) -> Result:
+    """A job that needs no decoder."""
+    return function(*arguments)
+
+
+def propose(
+    parse: Callable[[], CalibrationRequest], decoders: Decoders, decoder: str, previous: Fit | None
+) -> Fit:
+    return Session(decoders(decoder), previous).propose(parse())
+
+
+def read_calibration(
+    content: bytes, candidates: list[str], decoders: Decoders, decoder: str, previous: Fit | None
+) -> Fit:
+    """An exported calibration for `decoder`, or else for the first of `candidates` that has its weights."""
+    for name in [decoder, *candidates]:
+        try:
+            return load_calibration(decoders(name), content).on(name)
+        except ConflictError as error:
+            refusal = error
+    raise refusal
+
+
+def replay(
+    decoders: Decoders,
+    name: str,
+    decoder: str,
+    fit: Fit | None,
+    state: State,
+    spikes: np.ndarray,
+    start: int,
+    missed: int,
+    write: Callable[[Decoded], Result],
+) -> tuple[State, np.ndarray, Result]:
+    """The new state, the last rows of EMG, and the written answer."""
+    session = Session(decoders(decoder), fit, reuse=True)
+    session.state = state
+    emg = session.decode(spikes)
+    return session.state, emg[-limits.RECENT_BINS :], write(decoded(name, session, start, emg, missed))
