@@ -165,6 +165,7 @@ def test_every_tensor_must_be_used_and_filled():
     [
         ({"model.spike_tok.pos": "spike_tokenizer.positions"}, "Ours are the keys"),
         ({"modality": "model.spike_tok.pos"}, "stored as"),
+        ({"modality": ["model.modality_embed.weight"]}, "no such tensor"),
         ({"modality": "model.modality_embed.weight.T"}, "stored as"),
         (
             dict.fromkeys(["spike_tokenizer.positions", "emg_tokenizer.positions"], "model.spike_tok.pos"),

@@ -9,7 +9,7 @@ from training.core.step import Schedule
 
 @dataclass(frozen=True)
 class Recipe:
-    """`teacher` turns on what sets the default apart: see connectome_teacher.py.
+    """`teacher` turns on what sets the default apart: see teacher.py.
 
     steps: 0 takes `epochs` passes over the real subjects instead.
     inner_share: the training subjects kept aside to choose the checkpoint and set the QC reference.

@@ -26,17 +26,20 @@ def training_parser(module: str, description: str | None) -> Parser:
 
 def read_config(config: str | None, small: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that `--config` names. `small` is the command's preset for a CPU."""
-    if config is None:
+    return dict(small) if config == "small" else read_object(config, "--config", '{"layers": 2}')
+
+
+def read_object(source: str | None, flag: str, example: str) -> dict[str, Any]:
+    """The JSON object that an option gives, inline or in a file."""
+    if source is None:
         return {}
-    if config == "small":
-        return dict(small)
     try:
-        settings = json.loads(config if config.lstrip().startswith("{") else Path(config).read_bytes())
+        found = json.loads(source if source.lstrip().startswith("{") else Path(source).read_bytes())
     except ValueError as error:
-        raise InputError(f"--config is not valid JSON: {error}.") from error
-    if not isinstance(settings, dict):
-        raise InputError('--config must hold one JSON object, such as {"layers": 2}.')
-    return settings
+        raise InputError(f"{flag} is not valid JSON: {error}.") from error
+    if not isinstance(found, dict):
+        raise InputError(f"{flag} must hold one JSON object, such as {example}.")
+    return found
 
 
 def override(settings: Mapping[str, Any], *defaults: Any) -> list[Any]:

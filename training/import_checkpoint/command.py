@@ -2,14 +2,13 @@
 
 import argparse
 import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from cortexserve.commandline import Parser
 from cortexserve.errors import InputError
-from training.core.options import read_config
+from training.core.options import read_config, read_object
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -20,7 +19,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_paths("--data", "recordings or a cohort to check on", required=True)
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder for the checkpoint")
     add("--config", metavar="FILE", help="sizes other than the card's: a JSON file or inline JSON")
-    add("--key-map", type=Path, metavar="FILE", help='JSON of {"our tensor": "their tensor"}, where needed')
+    add("--key-map", metavar="FILE", help='JSON of {"our tensor": "their tensor"}, where needed')
     add("--entry", metavar="NAME", help="the set of weights to take, if the file holds several")
     parser.add_paths("--trained-on", "cortexfm: never score these", default=())
     add("--phenotype", type=Path, metavar="TABLE", help="cortex: diagnosis and site by subject")
@@ -32,19 +31,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def read_key_map(path: Path | None) -> dict[str, str]:
-    try:
-        key_map = json.loads(path.read_bytes()) if path else {}
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(key_map, dict) or not all(isinstance(value, str) for value in key_map.values()):
-        raise InputError(f'{path} must hold one JSON object of names: {{"our tensor": "their tensor"}}.')
-    return key_map
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
-    settings, key_map = read_config(options.config, {}), read_key_map(options.key_map)
+    settings = read_config(options.config, {})
+    key_map = read_object(options.key_map, "--key-map", '{"our tensor": "their tensor"}')
     from torch import nn
 
     from models.devices import choose_device

@@ -102,7 +102,7 @@ def _checked(key_map: Mapping[str, str], ours: Shapes, theirs: Shapes) -> dict[s
     """The key map, without its marks of transposition."""
     given: dict[str, str] = {}
     for name, value in key_map.items():
-        source = value if value in theirs else value.removesuffix(TRANSPOSED)
+        source = str(value) if str(value) in theirs else str(value).removesuffix(TRANSPOSED)
         if name not in ours:
             raise InputError(
                 f"The key map's {name!r} is no tensor of ours. Ours are the keys, theirs the values."
