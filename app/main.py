@@ -1,16 +1,12 @@
 """The application: `uvicorn app.main:app`, or `cortexserve serve`."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
 from app.abide import openapi as connectomes_openapi
-from app.abide.routes import analyses as abide_analyses
-from app.abide.routes import files as abide_files
-from app.abide.routes import scoring as abide
-from app.abide.routes import sites as abide_sites
-from app.abide.serving import Connectomes
+from app.abide import routes as abide
 from app.console import routes as console
 from app.decoding.routes import calibrate, decode, sessions, websocket
 from app.http import operations
@@ -33,10 +29,8 @@ def create_app(settings: Settings | None = None, service: Service | None = None)
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         configure_logs()
         app.state.service = service or Service(settings or read_settings())
-        app.state.connectomes = Connectomes(app.state.service)
         async with app.state.service.running():
-            with closing(app.state.connectomes):
-                yield
+            yield
 
     app = FastAPI(
         title="cortexserve",
@@ -49,15 +43,14 @@ def create_app(settings: Settings | None = None, service: Service | None = None)
         exception_handlers=HANDLERS,
         responses=REFUSALS,
     )
-    connectomes = abide, abide_analyses, abide_sites, abide_files
-    for routes in (calibrate, decode, websocket, sessions, *connectomes, operations, console):
+    for routes in (calibrate, decode, websocket, sessions, abide, operations, console):
         app.include_router(routes.router)
     app.add_middleware(Gate)
     add_examples(
         app,
         lambda: (
             calibrate.examples(app.state.service.sessions.runner(None).decoder)
-            | connectomes_openapi.examples(app.state.service.connectome.atlas)
+            | connectomes_openapi.examples(app.state.service.connectomes.description["parcels"])
         ),
     )
     return app

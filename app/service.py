@@ -13,16 +13,15 @@ from starlette.requests import HTTPConnection
 from threadpoolctl import threadpool_limits
 
 from app import metrics
+from app.abide.serving import Connectomes
 from app.decoding.bulk import start_workers
 from app.decoding.calibrations import Calibrations
 from app.decoding.runner import Runner
-from app.decoding.scheduler import Lane
 from app.decoding.sessions import Sessions
 from app.http.gate import Memory
 from app.settings import Settings
 from app.store.database import Store
 from cortexserve.errors import InputError
-from models.connectome.loading import load_connectome_model
 from models.devices import choose_device
 from models.emg.decoder import Decoder
 from models.emg.decoders.loading import load_decoder
@@ -36,34 +35,28 @@ LOGGED = ("model", "device", "step_ms", "real_time", "warning")
 
 
 class Service:
-    """Building it loads the models, captures their CUDA graphs and opens the database, or fails clearly.
-
-    `connectome_lane` is the one thread that uses `connectome`.
-    """
+    """Building it loads the models, captures their CUDA graphs and opens the database, or fails clearly."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.memory = settings, Memory()
         device = choose_device(settings.device)
         decoders = _load_decoders(settings, device)
-        self.connectome = load_connectome_model(settings.connectome, device)
         self.store = Store(settings.database_url)
         # numpy's products here are small, and its idle threads would spin on the core that live bins need.
         self._thread_limits = threadpool_limits(1, "blas")
         runners = {name: Runner(decoder, settings.max_lag_s) for name, decoder in decoders.items()}
         workers = start_workers(decoders, self.memory.require_room)
         self.sessions = Sessions(runners, Calibrations(self.store.calibrations, decoders), workers, settings)
-        self.connectome_lane = Lane("the connectome model", 1)
+        self.connectomes = Connectomes(settings, self.store.sites, self.memory)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        sessions = self.sessions
+        sessions, connectome = self.sessions, self.connectomes.description["name"]
         metrics.SESSIONS.clear()
         for name, runner in sessions.runners.items():
             facts = {key: value for key, value in runner.describe().items() if key in LOGGED}
             level = logging.INFO if facts["real_time"] else logging.WARNING
-            logger.log(
-                level, "models loaded", extra={"decoder": name, "connectome": self.connectome.name, **facts}
-            )
+            logger.log(level, "models loaded", extra={"decoder": name, "connectome": connectome, **facts})
             metrics.SESSIONS.labels(name).set_function(partial(sessions.count, name))
         metrics.LOOP_LAG_SECONDS.set_function(lambda: sessions.watch.lag_s)
         interval = sys.getswitchinterval()
@@ -79,7 +72,7 @@ class Service:
                 chore.cancel()
             for runner in sessions.runners.values():
                 runner.close()
-            for part in (sessions.workers, self.connectome_lane, self.store):
+            for part in (sessions.workers, self.connectomes, self.store):
                 part.close()
             gc.unfreeze()
             sys.setswitchinterval(interval)

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from cortexserve.connectomes.cohort import Cohort
+from cortexserve.connectomes.cohort import Cohort, Files
 from cortexserve.connectomes.formats.arrays import VARIABLES
 from cortexserve.connectomes.formats.columns import role_of
-from cortexserve.connectomes.phenotype import describe_mismatches, join_phenotype, read_phenotype
+from cortexserve.connectomes.phenotype import Phenotype, describe_mismatches, join_phenotype, read_phenotype
 from cortexserve.connectomes.reader import read_connectomes
 from cortexserve.files import replacing
 
-__all__ = ["Cohort", "read_cohort", "write_cohort"]
+__all__ = ["Cohort", "Files", "read_cohort", "read_files", "write_cohort"]
 
 
 def read_cohort(
@@ -26,15 +26,28 @@ def read_cohort(
     subjects and rows of `phenotype` that do not match are logged as a warning.
     """
 
-    if phenotype is None:
-        return read_connectomes(paths, strict=True, **options)[0]
-    table = read_phenotype(phenotype)
-    joined = join_phenotype(
-        read_connectomes(paths, strict=True, exclude=[Path(phenotype)], **options)[0], table
-    )
-    for line in describe_mismatches(joined):
+    table, exclude = (read_phenotype(phenotype), [Path(phenotype)]) if phenotype else (None, [])
+    files = read_files(paths, table, strict=True, exclude=[*exclude, *options.pop("exclude", ())], **options)
+    for line in describe_mismatches(files):
         logging.getLogger(__name__).warning(line)
-    return joined.cohort
+    return files.cohort
+
+
+def read_files(
+    paths: Path | str | Sequence[Path | str], table: Phenotype | None = None, **options: Any
+) -> Files:
+    """`read_connectomes` with `options`, joined to a phenotype table, with all that was left out."""
+    cohort, failures = read_connectomes(paths, **options)
+    cohort, rows, subjects = join_phenotype(cohort, table) if table else (cohort, [], [])
+    cohort.ids = [_valid(name) for name in cohort.ids]
+    cohort.sites = [site and _valid(site) for site in cohort.sites]
+    unreadable = {_valid(str(path)): _valid(reason) for path, reason in failures}
+    return Files(cohort, unreadable, rows, [_valid(name) for name in subjects])
+
+
+def _valid(name: str) -> str:
+    """A file's name need not be valid Unicode, and then could be written nowhere."""
+    return name.encode(errors="replace").decode()
 
 
 def write_cohort(path: Path | str, cohort: Cohort) -> None:

@@ -1,7 +1,8 @@
 """One exception tree for the client, the service and the commands."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 Spelling = Callable[[str, Any], str]
 
@@ -26,7 +27,9 @@ class CortexServeError(Exception):
     """A failure with a stable `code`, and a `detail` that names the cause and the remedy.
 
     If setting an `option` to a `value` settles it, `text` stops just short of that, as in "Calibrate again,
-    or pass", and each interface ends the sentence in its own spelling. `fields` are further facts for
+    or pass", and each interface ends the sentence in its own spelling. A list of values offers a choice.
+    `places` say where the fault lies, outermost first, and `quote` is a sentence that shows the input; they
+    are kept apart so that the service need not repeat private names. `fields` are further facts for
     programs, such as `expected`. The service answers with `status`.
     """
 
@@ -40,14 +43,32 @@ class CortexServeError(Exception):
         *,
         option: str | None = None,
         value: Any = True,
+        quote: str = "",
         **fields: Any,
     ) -> None:
         super().__init__(text)
         self.text, self.code, self.fields = text, code or self.code, fields
-        self.option, self.value = option, value
+        self.option, self.value, self.quote = option, value, quote
+        self.places: tuple[str, ...] = ()
+
+    def at(self, *places: str) -> Self:
+        """A copy with these `places`, and without the traceback, which would keep its frames' arrays."""
+        placed = copy.copy(self)
+        placed.places = places
+        return placed
+
+    def within(self, place: str) -> Self:
+        return self.at(place, *self.places)
 
     def worded(self, spell: Spelling) -> str:
-        return f"{self.text} {spell(self.option, self.value)}." if self.option else self.text
+        text = self._placed_text()
+        if self.option:
+            values = self.value if isinstance(self.value, list) else [self.value]
+            text += f" {' or '.join(spell(self.option, value) for value in values)}."
+        return f"{text} {self.quote}" if self.quote else text
+
+    def _placed_text(self) -> str:
+        return ": ".join([*self.places, self.text])
 
     @property
     def detail(self) -> str:
@@ -57,8 +78,13 @@ class CortexServeError(Exception):
         return self.detail
 
     def as_json(self, spell: Spelling = as_parameter) -> dict[str, Any]:
-        remedy = {"text": self.text, "option": self.option, "value": self.value} if self.option else {}
-        return {"code": self.code, "detail": self.worded(spell), **remedy, **self.fields}
+        remedy = {"text": self._placed_text(), "option": self.option, "value": self.value}
+        return {
+            "code": self.code,
+            "detail": self.worded(spell),
+            **(remedy if self.option else {}),
+            **self.fields,
+        }
 
 
 class InputError(CortexServeError):

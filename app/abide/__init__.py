@@ -1,1 +1,1 @@
-"""Serving the connectome model."""
+"""The `/abide` routes, and the worker processes that serve them."""

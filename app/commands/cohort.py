@@ -1,7 +1,6 @@
 """QC, subtypes, scores and top edges of a cohort, as TSV tables and an HTML report. Research only."""
 
 import json
-import re
 import sys
 from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
@@ -10,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cortexserve.commandline import Parser, between, progress_bar
-from cortexserve.errors import CortexServeError, InputError
+from cortexserve.errors import InputError, as_flag
 from cortexserve.files import replacing
 
 if TYPE_CHECKING:
-    from app.report.analysis import Results
+    from models.connectome import Results
 
 REPORT, SUMMARY = "report.html", "summary.json"
 MOST_LISTED = 20
@@ -54,23 +53,17 @@ def add_options(parser: Parser) -> None:
 def run(options: Namespace) -> None:
     import msgspec
 
-    from app.report.analysis import analyse
-    from app.report.inputs import ReaderOptions, read_inputs
-    from app.report.tables import TABLES, summary
-    from cortexserve.connectomes.phenotype import read_phenotype
-    from models.connectome.loading import load_connectome_model
-    from models.devices import choose_device
+    from cortexserve.cohort import read_files
+    from cortexserve.connectomes.phenotype import describe_mismatches, read_phenotype
+    from models.connectome import analyse, load_connectome_model
+    from models.connectome.analysis.tables import TABLES
 
     files, out, phenotype, overwrite = options.files, options.out, options.phenotype, options.overwrite
-    outputs = [out / name for name in (*TABLES, SUMMARY, REPORT)]
+    outputs = [out / name for name in (*(f"{table}.tsv" for table in TABLES), SUMMARY, REPORT)]
     tables = [phenotype] if phenotype else []
     _check_outputs(outputs, [*files, *tables], overwrite)
     table = read_phenotype(phenotype) if phenotype else None
-    model = (
-        load_connectome_model(options.checkpoint, choose_device(options.device))
-        if options.checkpoint
-        else None
-    )
+    model = load_connectome_model(options.checkpoint, options.device) if options.checkpoint else None
 
     with progress_bar() as bar:
         task = bar.add_task("Reading")
@@ -81,31 +74,25 @@ def run(options: Namespace) -> None:
             # An unfinished step more keeps the bar from stopping its clock at the end of a stage.
             bar.update(task, description=stage, completed=done, total=total + (done == total))
 
-        try:
-            inputs = read_inputs(
-                files,
-                table,
-                ReaderOptions(
-                    options.values, options.order, options.tr, options.confounds, options.atlas_image
-                ),
-                model.atlas if model else None,
-                exclude=[*tables, *outputs],
-                progress=lambda done, total: progress("Reading", done, total),
-            )
-        except CortexServeError as error:
-            raise type(error)(_as_flags(error.detail), error.code) from error
-        inputs.unreadable = {name: _as_flags(reason) for name, reason in inputs.unreadable.items()}
+        inputs = read_files(
+            files,
+            table,
+            **{
+                name: getattr(options, name) for name in ("values", "order", "tr", "confounds", "atlas_image")
+            },
+            atlas=model.atlas if model else None,
+            exclude=[*tables, *outputs],
+            spell=as_flag,
+            progress=lambda done, total: progress("Reading", done, total),
+        )
         results = analyse(inputs, model, offsets=options.offsets, seed=options.seed, progress=progress)
         progress("Writing", 0, 1)
-        found = summary(results) | {"report": str(out / REPORT)}
+        found = results.summary | {"report": str(out / REPORT)}
         text = msgspec.json.format(msgspec.json.encode(found)).decode()
         _check_outputs(outputs, [], overwrite)  # Another run may have finished meanwhile.
         _write(out, results, text)
-    print(
-        json.dumps(json.loads(text), indent=2)
-        if options.json
-        else "\n".join(map(_printable, _describe(found)))
-    )
+    lines = _describe(found, describe_mismatches(inputs, MOST_LISTED))
+    print(json.dumps(json.loads(text), indent=2) if options.json else "\n".join(map(_printable, lines)))
 
 
 def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
@@ -123,30 +110,23 @@ def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: b
 def _write(out: Path, results: "Results", summary: str) -> None:
     """No file is moved into place until all are written, so a failure leaves earlier results whole."""
     from app.report.page import render_report
-    from app.report.tables import TABLES, write_table
+    from app.report.tsv import write_tsv
 
     texts = {REPORT: render_report(results), SUMMARY: f"{summary}\n"}
     with ExitStack() as stack:
         for name, text in texts.items():
             stack.enter_context(replacing(out / name)).write_text(text, "utf-8")
-        for name, (rows, first_column) in TABLES.items():
-            with stack.enter_context(replacing(out / name)).open("w", encoding="utf-8", newline="") as file:
-                write_table(file, rows(results), first_column)
+        for name, table in results.tables.items():
+            write_tsv(stack.enter_context(replacing(out / f"{name}.tsv")), table)
 
 
-def _describe(found: dict[str, Any]) -> list[str]:
+def _describe(found: dict[str, Any], mismatches: list[str]) -> list[str]:
     lines = [f"{found['scans']:,} scans were read. {found['method']}"]
     for failure in found["unreadable"][:MOST_LISTED]:
         lines.append(f"Unreadable: {failure['file']}: {failure['reason']}")
     if len(found["unreadable"]) > MOST_LISTED:
         lines.append(f"problems.tsv lists all {len(found['unreadable']):,} unreadable files.")
-    for kind, names in {
-        "Phenotype rows that match no subject": found["rows_without_subject"],
-        "Subjects with no phenotype row": found["subjects_without_row"],
-    }.items():
-        if names:
-            more = ", ..." * (len(names) > MOST_LISTED)
-            lines.append(f"{kind} ({len(names):,}): {', '.join(names[:MOST_LISTED])}{more}")
+    lines += mismatches
     counts = ", ".join(f"{flag} {count:,}" for flag, count in found["flags"].items())
     lines.append(f"Flagged scans: {found['flagged']:,}" + f" ({counts})" * bool(counts))
     if found["site_findings"]:
@@ -158,11 +138,6 @@ def _describe(found: dict[str, Any]) -> list[str]:
         low, high = pooled["auc_interval"]
         lines.append(f"AUC {pooled['auc']:.3f} ({low:.3f} to {high:.3f}), accuracy {pooled['accuracy']:.3f}")
     return [*lines, *found["notes"], f"Report: {found['report']}", found["notice"]]
-
-
-def _as_flags(message: str) -> str:
-    """A message that names the reader's options as a request's fields, with flags in their place."""
-    return re.sub(r"\b(values|order)=", r"--\1 ", message)
 
 
 def _printable(line: str) -> str:

@@ -37,7 +37,7 @@ async def models(request: Request) -> dict[str, Any]:
         "version": __version__,
         "decoder": next(iter(decoders.values())),
         "decoders": decoders,
-        "connectome": service.connectome.describe(),
+        "connectome": service.connectomes.description,
     }
 
 

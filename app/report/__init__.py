@@ -1,1 +1,1 @@
-"""A cohort from its files to tables and an HTML report, for `cortexserve cohort` and `/abide/report`."""
+"""Rendering the results of `models.connectome.analyse`, as an HTML page and TSV files."""

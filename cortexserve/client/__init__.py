@@ -1,8 +1,9 @@
 """The Python client. docs/client.md describes it."""
 
-from cortexserve.client.answers import Clusters, Embedded, Files, Quality
+from cortexserve.client.answers import Clusters, Embedded, Quality
 from cortexserve.client.client import Client
 from cortexserve.client.session import Session
+from cortexserve.cohort import Files
 from cortexserve.wire.decoding import CalibrationReport, Drift
 
 __all__ = ["CalibrationReport", "Client", "Clusters", "Drift", "Embedded", "Files", "Quality", "Session"]

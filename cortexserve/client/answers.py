@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cortexserve.cohort import Cohort
+from cortexserve.wire.connectomes import Subtypes
 
 
 @dataclass(frozen=True)
@@ -47,29 +47,11 @@ class Quality(Assessed):
     reconstruction: np.ndarray | None
 
 
-@dataclass(frozen=True)
-class Clusters:
-    """`clusters` is 1 for no subtypes. `labels` and `coordinates` have a row for each subject."""
+@dataclass
+class Clusters(Subtypes):
+    """`labels` and `coordinates` have a row for each subject."""
 
-    model: str
-    notice: str
-    clusters: int
-    finding: str
     ids: list[str]
     labels: np.ndarray
     coordinates: np.ndarray
     flags: list[list[str]]
-    stability: float | None
-    null_stability: float | None
-    candidates: list[dict[str, float]]
-    associations: list[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Files:
-    """What was read, and what was not: `unreadable` gives each such file its reason."""
-
-    cohort: Cohort
-    unreadable: dict[str, str]
-    rows_without_subject: list[str]
-    subjects_without_row: list[str]

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,14 +13,15 @@ from numpy.typing import ArrayLike
 from cortexserve.atlas import atlas_for
 from cortexserve.cohort import Cohort, write_cohort
 from cortexserve.connectomes.conventions import standardise
+from cortexserve.connectomes.discovery import find_scans
 from cortexserve.errors import InputError, LimitError
+from cortexserve.wire import limits
+from cortexserve.wire.connectomes import Order, Values
 
-# The service takes 256 MiB and 20,000 subjects. The rest is room for what is known about them.
-UPLOAD_BYTES = 240 * 2**20
-MOST_SUBJECTS = 20_000
+# The rest of a body is room for what is known about the subjects.
+UPLOAD_BYTES = limits.BINARY_BYTES - 16 * limits.MIB
 _DIMENSIONS = {"vectors": 2, "matrices": 3, "timeseries": 3}
 
-Order = Literal["auto", "upper", "lower", "upper-17", "lower-17"]
 Part = tuple[str, tuple[str, bytes]]
 
 
@@ -30,7 +31,7 @@ class Subjects(TypedDict, total=False):
 
     matrices: ArrayLike
     timeseries: ArrayLike | Sequence[ArrayLike]
-    values: Literal["z", "r"]
+    values: Values
     order: Order
     ids: Sequence[str]
     site: str
@@ -92,7 +93,7 @@ def _with_facts(cohort: Cohort, facts: dict[str, Any]) -> Cohort:
 
 def request_size(cohort: Cohort) -> int:
     """How many of these subjects fit in one request."""
-    return min(MOST_SUBJECTS, UPLOAD_BYTES // (4 * cohort.vectors.shape[1]))
+    return min(limits.SUBJECTS, UPLOAD_BYTES // (4 * cohort.vectors.shape[1]))
 
 
 def pack_cohort(cohort: Cohort) -> Part:
@@ -112,8 +113,6 @@ def pack_cohort(cohort: Cohort) -> Part:
 
 def pack_files(paths: Sequence[Path], others: dict[str, Path]) -> list[Part]:
     """The connectome files under `paths` with their companions, and no others; then `others`, by field."""
-    from cortexserve.connectomes.discovery import find_scans
-
     try:
         runs = [run for scan in find_scans(list(paths), list(others.values())) for run in scan.runs]
         files = dict.fromkeys(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, Unpack
 from urllib.parse import quote
@@ -9,15 +10,24 @@ from urllib.parse import quote
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cortexserve.client.answers import Clusters, Embedded, Files, Quality
-from cortexserve.client.cohorts import Order, Subjects, as_cohort, pack_cohort, pack_files, request_size
+from cortexserve.client.answers import Clusters, Embedded, Quality
+from cortexserve.client.cohorts import Subjects, as_cohort, pack_cohort, pack_files, request_size
 from cortexserve.client.transport import Transport, parse
-from cortexserve.cohort import Cohort
+from cortexserve.cohort import Cohort, Files
 from cortexserve.errors import LimitError
+from cortexserve.wire import limits
+from cortexserve.wire.connectomes import (
+    ClusterAnswer,
+    EmbedAnswer,
+    Member,
+    Order,
+    Qc,
+    QcAnswer,
+    ReadAnswer,
+    Values,
+)
 
 logger = logging.getLogger("cortexserve.client")
-
-RECONSTRUCTIONS = 1_000
 
 Data = Cohort | ArrayLike | None
 
@@ -30,39 +40,41 @@ class ConnectomeRoutes:
     def embed(self, data: Data = None, **subjects: Unpack[Subjects]) -> Embedded:
         """Each subject's embedding, score and flags."""
         cohort = self._cohort(data, subjects)
-        answers = self._in_batches("/abide/embed", cohort)
-        embeddings = [one["embedding"] for answer in answers for one in answer["subjects"]]
+        answers = self._in_batches("/abide/embed", cohort, EmbedAnswer)
+        embeddings = [one.embedding for answer in answers for one in answer.subjects]
         return Embedded(**_per_subject(cohort, answers), embeddings=np.array(embeddings, np.float32))
 
     def qc(self, data: Data = None, *, reconstruction: bool = False, **subjects: Unpack[Subjects]) -> Quality:
         """Each subject's faults and worst parcels; and duplicates, findings on whole sites, and QC-FC."""
         cohort = self._cohort(data, subjects)
-        apart = reconstruction and len(cohort) > RECONSTRUCTIONS
-        answers = self._in_batches("/abide/qc", cohort, reconstruction=reconstruction and not apart)
-        checks = [one["qc"] for answer in answers for one in answer["subjects"]]
+        apart = reconstruction and len(cohort) > limits.RECONSTRUCTIONS
+        answers = self._in_batches("/abide/qc", cohort, QcAnswer, reconstruction=reconstruction and not apart)
+        checks = [one.qc for answer in answers for one in answer.subjects]
         rebuilt = None
         if reconstruction:
             # Fewer of these fit in an answer, and the findings on the whole cohort must not be split for it.
-            parts = _batches(cohort, RECONSTRUCTIONS)
+            parts = _batches(cohort, limits.RECONSTRUCTIONS)
             sources = (
-                (self._post("/abide/qc", part, reconstruction=True) for part in parts) if apart else answers
+                (self._post("/abide/qc", part, QcAnswer, reconstruction=True) for part in parts)
+                if apart
+                else answers
             )
             rebuilt = np.array(
-                [np.array(one["reconstruction"], np.float32) for each in sources for one in each["subjects"]]
+                [np.array(one.reconstruction, np.float32) for each in sources for one in each.subjects]
             )
         size, whole = request_size(cohort), len(answers) == 1
         return Quality(
             **_per_subject(cohort, answers),
-            review_score=np.array([one["review_score"] for one in checks], float),
-            worst_parcels=[one["worst_parcels"] for one in checks],
+            review_score=np.array([one.review_score for one in checks], float),
+            worst_parcels=[one.worst_parcels for one in checks],
             duplicates=[
                 [batch * size + row for row in group]
                 for batch, answer in enumerate(answers)
-                for group in answer["duplicates"]
+                for group in answer.duplicates
             ],
-            site_findings=answers[0]["site_findings"] if whole else None,
-            motion=answers[0]["motion"] if whole else None,
-            flag_meanings={flag: text for each in answers for flag, text in each["flag_meanings"].items()},
+            site_findings=[asdict(finding) for finding in answers[0].site_findings] if whole else None,
+            motion=asdict(answers[0].motion) if whole and answers[0].motion else None,
+            flag_meanings={flag: text for each in answers for flag, text in each.flag_meanings.items()},
             reconstruction=rebuilt,
         )
 
@@ -77,13 +89,13 @@ class ConnectomeRoutes:
     ) -> Clusters:
         """Subtypes among ten or more subjects, or the finding that there are none."""
         cohort = self._cohort(data, subjects)
-        answer = self._post("/abide/cluster", cohort, max_clusters=max_clusters, seed=seed)
-        members = answer["subjects"]
+        answer = self._post("/abide/cluster", cohort, ClusterAnswer, max_clusters=max_clusters, seed=seed)
+        members = answer.subjects
         return Clusters(
-            **{name: answer[name] for name in answer.keys() & Clusters.__annotations__.keys()},
+            **{name: value for name, value in vars(answer).items() if name != "subjects"},
             ids=cohort.ids,
-            labels=np.array([one["cluster"] for one in members]),
-            coordinates=np.array([one["coordinates"] for one in members]),
+            labels=np.array([one.cluster for one in members]),
+            coordinates=np.array([one.coordinates for one in members]),
             flags=_merged_flags(cohort, members),
         )
 
@@ -113,7 +125,7 @@ class ConnectomeRoutes:
         *,
         phenotype: Path | str | None = None,
         atlas_image: Path | str | None = None,
-        values: Literal["z", "r"] | None = None,
+        values: Values | None = None,
         order: Order = "auto",
         tr: float | None = None,
         confounds: bool = True,
@@ -124,19 +136,16 @@ class ConnectomeRoutes:
         form = _form(values=values, order=order, tr=tr, confounds=confounds)
         try:
             files = pack_files(given, {field: Path(path) for field, path in others.items() if path})
-            answer = self._transport.json("POST", "/abide/read", data=form, files=files)
+            answer = self._transport.json("POST", "/abide/read", kind=ReadAnswer, data=form, files=files)
         except LimitError as error:
             remedy = (
                 "cortexserve.cohort.read_cohort reads any number on this machine, and gives a Cohort too."
             )
             raise LimitError(f"{error.detail} {remedy}", error.code) from None
-        answer |= {
-            "vectors": np.array(answer["vectors"], np.float32),
-            "phenotype": _columns(answer["phenotype"]),
-        }
-        cohort = Cohort(**{name: answer[name] for name in Cohort.__annotations__})
-        unreadable = {entry["file"]: entry["reason"] for entry in answer["unreadable"]}
-        found = Files(cohort, unreadable, answer["rows_without_subject"], answer["subjects_without_row"])
+        answer.vectors, answer.phenotype = np.array(answer.vectors, np.float32), _columns(answer.phenotype)
+        cohort = Cohort(**{name: getattr(answer, name) for name in Cohort.__annotations__})
+        unreadable = {entry["file"]: entry["reason"] for entry in answer.unreadable}
+        found = Files(cohort, unreadable, answer.rows_without_subject, answer.subjects_without_row)
         for name in ("unreadable", "rows_without_subject", "subjects_without_row"):
             if entries := getattr(found, name):
                 logger.warning("The result of read() lists %d under `%s`.", len(entries), name)
@@ -145,19 +154,19 @@ class ConnectomeRoutes:
     def _cohort(self, data: Data, subjects: Subjects) -> Cohort:
         return as_cohort(data, subjects, self._transport.json("GET", "/models")["connectome"]["parcels"])
 
-    def _post(self, path: str, cohort: Cohort, **options: object) -> dict[str, Any]:
-        return self._transport.json("POST", path, **_upload(cohort, **options))
+    def _post(self, path: str, cohort: Cohort, kind: type = dict, **options: object) -> Any:
+        return self._transport.json("POST", path, kind=kind, **_upload(cohort, **options))
 
-    def _in_batches(self, path: str, cohort: Cohort, **options: object) -> list[dict[str, Any]]:
+    def _in_batches(self, path: str, cohort: Cohort, kind: type, **options: object) -> list[Any]:
         size = request_size(cohort)
         if len(cohort) <= size:
-            return [self._post(path, cohort, **options)]
+            return [self._post(path, cohort, kind, **options)]
         logger.warning(
             "These %d subjects go in batches of %d, so duplicates are found only within a batch. "
             "`cortexserve cohort` checks any number together.",
             *(len(cohort), size),
         )
-        return [self._post(path, part, **options) for part in _batches(cohort, size)]
+        return [self._post(path, part, kind, **options) for part in _batches(cohort, size)]
 
 
 def _batches(cohort: Cohort, size: int) -> Iterator[Cohort]:
@@ -178,23 +187,23 @@ def _columns(table: dict[str, list[Any]]) -> dict[str, np.ndarray]:
     return {name: np.array(rows, str if isinstance(rows[0], str) else float) for name, rows in table.items()}
 
 
-def _merged_flags(cohort: Cohort, checks: list[dict[str, Any]]) -> list[list[str]]:
+def _merged_flags(cohort: Cohort, checks: Sequence[Qc | Member]) -> list[list[str]]:
     """The flags of reading, here, and then those of the service."""
-    return [list(dict.fromkeys(own + one["flags"])) for own, one in zip(cohort.flags, checks, strict=True)]
+    return [list(dict.fromkeys(own + one.flags)) for own, one in zip(cohort.flags, checks, strict=True)]
 
 
-def _per_subject(cohort: Cohort, answers: list[dict[str, Any]]) -> dict[str, Any]:
-    subjects = [one for answer in answers for one in answer["subjects"]]
-    checks = [one["qc"] for one in subjects]
+def _per_subject(cohort: Cohort, answers: Sequence[EmbedAnswer | QcAnswer]) -> dict[str, Any]:
+    subjects = [one for answer in answers for one in answer.subjects]
+    checks = [one.qc for one in subjects]
     return {
-        "model": answers[0]["model"],
-        "notice": answers[0]["notice"],
+        "model": answers[0].model,
+        "notice": answers[0].notice,
         "ids": cohort.ids,
         "read_as": cohort.read_as,
-        "asd_score": np.array([one["asd_score"] for one in subjects], float),
-        "reconstruction_mse": np.array([one["reconstruction_mse"] for one in checks], float),
-        "z": np.array([one["z"] for one in checks], float),
+        "asd_score": np.array([one.asd_score for one in subjects], float),
+        "reconstruction_mse": np.array([one.reconstruction_mse for one in checks], float),
+        "z": np.array([one.z for one in checks], float),
         "flags": _merged_flags(cohort, checks),
-        "faulty_parcels": [one["faulty_parcels"] for one in checks],
+        "faulty_parcels": [one.faulty_parcels for one in checks],
         "checked_together": len(answers) == 1,
     }

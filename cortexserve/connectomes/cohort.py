@@ -58,6 +58,16 @@ class Cohort:
         )
 
 
+@dataclass
+class Files:
+    """What was read, and what was left out: `unreadable` gives each such file its reason."""
+
+    cohort: Cohort
+    unreadable: dict[str, str] = field(default_factory=dict)
+    rows_without_subject: list[str] = field(default_factory=list)
+    subjects_without_row: list[str] = field(default_factory=list)
+
+
 def concatenate(cohorts: Sequence[Cohort]) -> Cohort:
     """One cohort of all the scans. A phenotype column that some lack is unknown for those."""
     if len(cohorts) == 1:

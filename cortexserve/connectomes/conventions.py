@@ -32,13 +32,14 @@ def standardise(
     sites: Sequence[str | None] | None = None,
     n_timepoints: Any = None,
     mean_fd: Any = None,
+    values_known: str = "as told",
 ) -> Cohort:
     """A cohort from one of `vectors`, `matrices` or `timeseries` (time × parcels), each a list of subjects.
 
     None or NaN is a missing value. `values` is "r" or "z"; without it a vector is z and a matrix is judged by
     its diagonal. `order` is one of `ORDERS`: the triangle that a vector walks ("lower" is nilearn's), and
     "-17" for 17-network order. The flags raised here are `unknown_order`, `missing_parcel`, `flat_parcel` and
-    `missing_edges`; `read_as` says what was done, and names the parcels.
+    `missing_edges`; `read_as` says what was done and how `values` is known, and names the parcels.
     """
     check_options(values, order, atlas)
     given = [subjects for subjects in (vectors, matrices, timeseries) if subjects is not None]
@@ -75,13 +76,13 @@ def standardise(
                 array = _as_numbers(given[0][row])
                 if vectors is not None:
                     block[place], cohort.read_as[row], walks[place] = _from_vector(
-                        array, atlas, values, order
+                        array, atlas, values, order, values_known
                     )
                 elif matrices is not None:
                     _check_shape(
                         array, (atlas.n_parcels,) * 2, f"{atlas.n_parcels} × {atlas.n_parcels}", atlas
                     )
-                    block[place], cohort.read_as[row] = edges.from_matrix(array, values)
+                    block[place], cohort.read_as[row] = edges.from_matrix(array, values, values_known)
                 else:
                     block[place] = _from_timeseries(array, atlas, cohort, row)
         _put_in_order(block, rows, walks, cohort, atlas, vectors is not None)
@@ -99,7 +100,9 @@ def check_options(values: str | None, order: str, atlas: Atlas | None) -> None:
     if order not in ORDERS:
         raise InputError(f"order must be one of {', '.join(ORDERS)}.")
     if order.endswith("17") and atlas and atlas.name != SCHAEFER:
-        raise InputError("Only Schaefer-100 has a 17-network order here. Use order=upper or order=lower.")
+        raise InputError(
+            "Only Schaefer-100 has a 17-network order here. Use", option="order", value=["upper", "lower"]
+        )
 
 
 @contextmanager
@@ -107,7 +110,8 @@ def _naming_subject(row: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Subject {row + 1}: {error.detail}", error.code, subject=row + 1) from None
+        error.fields["subject"] = row + 1
+        raise error.within(f"Subject {row + 1}") from None
 
 
 def _as_numbers(subject: Any) -> np.ndarray:
@@ -116,24 +120,24 @@ def _as_numbers(subject: Any) -> np.ndarray:
     try:
         return np.asarray(subject, float)
     except (TypeError, ValueError, OverflowError):
-        raise InputError("its values must be numbers, in rows of one length.", "wrong_shape") from None
+        raise InputError("Its values must be numbers, in rows of one length.", "wrong_shape") from None
 
 
 def _check_shape(array: np.ndarray, shape: tuple[int, ...], wanted: str, atlas: Atlas) -> None:
     if array.shape != shape:
         found = " × ".join(f"{length:,}" for length in array.shape) or "1"
         raise InputError(
-            f"it has {found} values, but the atlas {atlas.name} needs {wanted}. Use that atlas, and keep a "
+            f"It has {found} values, but the atlas {atlas.name} needs {wanted}. Use that atlas, and keep a "
             "missing parcel in its place as null or NaN.",
             "wrong_shape",
         )
 
 
 def _from_vector(
-    vector: np.ndarray, atlas: Atlas, values: str | None, order: str
+    vector: np.ndarray, atlas: Atlas, values: str | None, order: str, reason: str
 ) -> tuple[np.ndarray, str, str]:
     """A vector's edges, how its values were read, and its order as far as a diagonal shows it."""
-    kind, reason = "vector", "as told"
+    kind = "vector"
     if vector.shape == (atlas.n_edges + atlas.n_parcels,):
         kind = "vector with its diagonal,"
         lower, upper = (np.equal(*indices(atlas.n_parcels)) for indices in (np.tril_indices, np.triu_indices))
@@ -186,11 +190,12 @@ def _put_in_order(
         order = int(found[place]) if walk == "auto" else orders.ORDERS.index(walk)
         if order == orders.AMBIGUOUS:
             raise InputError(
-                f"Subject {row + 1}: its edges fit more than one order. Say which it is with "
-                f"order={', '.join(orders.ORDERS)}.",
+                "Its edges fit more than one order. Say which it is with",
                 "ambiguous_order",
+                option="order",
+                value=list(orders.ORDERS),
                 subject=row + 1,
-            )
+            ).at(f"Subject {row + 1}")
         if order > 0:
             block[place] = block[place, orders.to_standard(atlas.n_parcels, order)]
         parts = ["lower triangle (nilearn)"] if order % 2 else ["upper triangle"] * is_vector

@@ -20,7 +20,7 @@ def fisher_z(edges: np.ndarray, values: str) -> np.ndarray:
     largest = np.fmax.reduce(np.abs(edges), axis=None, initial=0)
     if largest > LARGEST_Z:
         raise InputError(
-            f"an edge is infinite or beyond ±{LARGEST_Z}, so it is neither r nor z. Give correlations, "
+            f"An edge is infinite or beyond ±{LARGEST_Z}, so it is neither r nor z. Give correlations, "
             "with null or NaN for a missing edge.",
             "bad_values",
         )
@@ -28,7 +28,10 @@ def fisher_z(edges: np.ndarray, values: str) -> np.ndarray:
         return edges.astype(np.float32)
     if largest > 1 + ROUNDING:
         raise InputError(
-            "an edge is beyond ±1, so these are not r. If they are z, set values=z.", "bad_values"
+            "An edge is beyond ±1, so these are not r. If they are z, set",
+            "bad_values",
+            option="values",
+            value="z",
         )
     return np.arctanh(np.clip(edges, -LARGEST_R, LARGEST_R)).astype(np.float32)
 
@@ -51,15 +54,14 @@ def symmetric_edges(matrix: np.ndarray) -> np.ndarray | None:
     return np.where(np.isnan(lower) & np.isfinite(upper), np.nan, np.where(np.isinf(lower), lower, upper))
 
 
-def from_matrix(matrix: np.ndarray, values: str | None) -> tuple[np.ndarray, str]:
-    """A square matrix's edges, and how its values were read."""
+def from_matrix(matrix: np.ndarray, values: str | None, reason: str = "as told") -> tuple[np.ndarray, str]:
+    """A square matrix's edges, and how its values were read. `reason` says how `values` is known."""
     edges = symmetric_edges(matrix)
     if edges is None:
         raise InputError(
-            "the matrix is not symmetric. Give a correlation matrix with its rows and columns in one order.",
+            "The matrix is not symmetric. Give a correlation matrix with its rows and columns in one order.",
             "asymmetric",
         )
-    reason = "as told"
     if values is None:
         values, reason = _values_of(matrix, edges)
     return fisher_z(edges, values), f"matrix of {describe_values(values)} ({reason})"
@@ -77,21 +79,23 @@ def _values_of(matrix: np.ndarray, edges: np.ndarray) -> tuple[str, str]:
     if not len(diagonal):
         if beyond_one or _is_blank(edges):
             return "z", "it has edges beyond ±1" if beyond_one else "it is empty"
-        problem = "the diagonal is empty and no edge is beyond ±1, so the matrix may hold r or Fisher z"
+        problem = "The diagonal is empty and no edge is beyond ±1, so the matrix may hold r or Fisher z"
     elif (np.abs(diagonal - 1) < 0.02).all():
         if not beyond_one:
             return "r", "its diagonal is 1"
-        problem = "the diagonal is 1, as in r, but some edges are beyond ±1, as in Fisher z"
+        problem = "The diagonal is 1, as in r, but some edges are beyond ±1, as in Fisher z"
     elif _is_z_of_one(diagonal):
         return "z", "its diagonal is the z of 1"
     elif not beyond_one and (np.abs(diagonal) <= 1 + ROUNDING).all() and not _may_be_covariance(matrix):
         return "r", "its diagonal holds correlations within parcels"
     else:
         problem = (
-            "the diagonal is that of neither r nor Fisher z; a covariance must first be made a correlation"
+            "The diagonal is that of neither r nor Fisher z; a covariance must first be made a correlation"
         )
     fisher_z(edges, "z")  # Impossible values are the more useful thing to report.
-    raise InputError(f"{problem}. Say which it holds with values=r or values=z.", "ambiguous_values")
+    raise InputError(
+        f"{problem}. Say which it holds with", "ambiguous_values", option="values", value=["r", "z"]
+    )
 
 
 def _is_z_of_one(diagonal: np.ndarray) -> bool:
@@ -113,7 +117,7 @@ def from_timeseries(series: np.ndarray) -> tuple[np.ndarray, int, bool]:
     series = series.astype(float)
     if (np.abs(series) > LARGEST_SIGNAL).any():
         raise InputError(
-            "the time series has infinite or absurd values. Use null or NaN for a gap.", "bad_values"
+            "The time series has infinite or absurd values. Use null or NaN for a gap.", "bad_values"
         )
     gaps = np.isnan(series)
     usable = np.ones(series.shape[1], bool)
@@ -122,7 +126,7 @@ def from_timeseries(series: np.ndarray) -> tuple[np.ndarray, int, bool]:
         series = series[~gaps[:, usable].any(axis=1)]
     if len(series) < FEWEST_TIMEPOINTS:
         raise InputError(
-            f"the time series has {len(series)} complete time points, and at least {FEWEST_TIMEPOINTS} are "
+            f"The time series has {len(series)} complete time points, and at least {FEWEST_TIMEPOINTS} are "
             "needed. Rows are time points and columns are parcels.",
             "too_short",
         )

@@ -46,15 +46,14 @@ def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | No
     ids = next((facts.pop(key) for key in columns_for("id", list(facts))), content.ids)
     ids = ids or ([name] if count == 1 else [f"{name}#{number}" for number in range(1, count + 1)])
     subjects: dict = {str(content.kind): array}
+    known = "as the format states" if content.values else "as told"
     try:
-        cohort = standardise(**subjects, atlas=atlas, ids=ids, values=content.values or values, order=order)
+        cohort = standardise(
+            **subjects, atlas=atlas, ids=ids, values=content.values or values, order=order, values_known=known
+        )
     except InputError as error:
-        if count > 1 or "subject" not in error.fields:
-            raise
-        detail = error.detail.removeprefix("Subject 1: ")
-        raise InputError(detail[0].upper() + detail[1:], error.code) from None
-    reason = "as the format states" if content.values else "as told"
-    cohort.read_as = [text.replace("as told", reason) + note for text in cohort.read_as]
+        raise (error if count > 1 else error.at()) from None  # A lone subject needs no number.
+    cohort.read_as = [text + note for text in cohort.read_as]
     return with_facts(cohort, interpret(facts, count), np.arange(count)) if facts else cohort
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cortexserve.connectomes.cohort import Cohort
+from cortexserve.connectomes.cohort import Cohort, Files
 from cortexserve.connectomes.formats.cells import SUMMARY_ROWS, read_rows
 from cortexserve.connectomes.formats.columns import Facts, columns_for, interpret, plain, role_of
 from cortexserve.errors import CortexServeError, InputError
@@ -42,7 +42,7 @@ def read_phenotype(path: Path | str, limit: int = MOST_BYTES) -> Phenotype:
     try:
         return phenotype_from(_read_columns(path, limit))
     except CortexServeError as error:
-        raise type(error)(f"{path.name}: {error.detail}", error.code) from error
+        raise error.within(path.name) from error
 
 
 def phenotype_from(columns: Mapping[str, Sequence[str]]) -> Phenotype:
@@ -133,9 +133,9 @@ def join_phenotype(cohort: Cohort, table: Phenotype) -> Joined:
     )
     if (rows < 0).all():
         raise InputError(
-            f"No row of the table matches a subject: its ids are like {table.ids[0][:40]!r}, and the "
-            f"subjects' like {cohort.ids[0][:60]!r}. Name the files, or the rows, so that they agree.",
+            "No row of the phenotype table matches a subject. Name the files and the rows alike.",
             "no_match",
+            quote=f"Its ids are like {table.ids[0][:40]!r}, and the subjects' like {cohort.ids[0][:60]!r}.",
         )
     subjects = [subject_key(table.ids[row]) if row >= 0 else None for row in rows]
     spellings = defaultdict(set)
@@ -153,7 +153,7 @@ def join_phenotype(cohort: Cohort, table: Phenotype) -> Joined:
     )
 
 
-def describe_mismatches(joined: Joined, most: int = 20) -> list[str]:
+def describe_mismatches(joined: Joined | Files, most: int = 20) -> list[str]:
     """A line for each kind of mismatch that there is, with up to `most` of its ids."""
     kinds = {
         "Phenotype rows that match no subject": joined.rows_without_subject,
@@ -187,9 +187,10 @@ def _row_of(name: str, session: str, table: Phenotype, index: Mapping[str, list[
         ] or rows
     if any(not _same(table.facts, rows[0], row) for row in rows[1:]):
         raise InputError(
-            f"The subject {name[:60]} matches {len(rows)} phenotype rows that differ. Keep one row "
+            f"A subject matches {len(rows)} phenotype rows that differ. Keep one row "
             "for each subject, or tell them apart in a session column.",
             "ambiguous_phenotype",
+            quote=f"The subject is {name[:60]}.",
         )
     return rows[0] if rows else -1
 

@@ -18,7 +18,7 @@ from cortexserve.connectomes.formats.arrays import read_arrays
 from cortexserve.connectomes.formats.limits import MOST_BYTES
 from cortexserve.connectomes.formats.tables import read_table
 from cortexserve.connectomes.layouts import to_cohort
-from cortexserve.errors import CortexServeError, InputError
+from cortexserve.errors import CortexServeError, InputError, Spelling, as_keyword
 
 
 class Unreadable(NamedTuple):
@@ -43,11 +43,7 @@ class _Settings:
         try:
             return images.load_parcel_image(self.atlas_image, MOST_BYTES)
         except CortexServeError as error:
-            return (
-                error
-                if self.atlas_image is None
-                else InputError(f"--atlas-image: {error.detail}", error.code)
-            )
+            return error.within("The atlas image") if self.atlas_image else error
 
 
 def read_connectomes(
@@ -63,6 +59,7 @@ def read_connectomes(
     limit: int = MOST_BYTES,
     exclude: Collection[Path] = (),
     strict: bool = False,
+    spell: Spelling = as_keyword,
 ) -> tuple[Cohort, list[Unreadable]]:
     """The connectomes in files and folders, and the files that could not be read, each with its reason.
 
@@ -70,10 +67,11 @@ def read_connectomes(
     `standardise`. `atlas_image`, `tr` and `confounds` apply to images. `progress(done, total)` is called
     after each scan. `limit` is the most bytes that one file may unpack to, and `exclude` names files to pass
     over, such as the phenotype table. A file's error is raised if `strict` is set or no file could be read.
+    `spell` words the options that the reasons name.
     """
     check_options(values, order, atlas)
     if tr is not None and not 0.05 <= tr <= 20:
-        raise InputError("--tr must be from 0.05 to 20 seconds.")
+        raise InputError("The TR must be from 0.05 to 20 seconds. Give it with", option="tr", value="SECONDS")
     given = [Path(paths)] if isinstance(paths, (str, Path)) else [Path(path) for path in paths]
     try:
         scans = find_scans(given, [Path(path) for path in exclude])
@@ -88,10 +86,8 @@ def read_connectomes(
 
     def fail(path: Path, error: CortexServeError) -> None:
         if strict:
-            raise _naming_file(path, error) from error
-        failures.append(
-            (path, type(error)(error.detail, error.code))
-        )  # A traceback would keep the file's arrays.
+            raise error.within(path.name) from error
+        failures.append((path, error.at(*error.places)))  # A traceback would keep the file's arrays.
 
     parts = []
     for done, scan in enumerate(scans, 1):
@@ -105,7 +101,7 @@ def read_connectomes(
         if progress:
             progress(done, len(scans))
     if not parts:
-        raise _naming_file(*failures[0])
+        raise failures[0][1].within(failures[0][0].name)
 
     widths: Counter[int] = Counter()
     for _, part in parts:
@@ -119,11 +115,7 @@ def read_connectomes(
                 InputError(f"It has {found} parcels, and the others {usual}. Use one atlas.", "wrong_atlas"),
             )
     cohort = concatenate([part for _, part in parts if part.vectors.shape[1] == width])
-    return cohort, [Unreadable(path, error.detail) for path, error in failures]
-
-
-def _naming_file(path: Path, error: CortexServeError) -> CortexServeError:
-    return type(error)(f"{path.name}: {error.detail}", error.code, **error.fields)
+    return cohort, [Unreadable(path, error.worded(spell)) for path, error in failures]
 
 
 def _read_run(run: Run, scan: Scan, settings: _Settings) -> Cohort:

@@ -13,10 +13,13 @@ BOOTSTRAPS = 500
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float | None:
     """The chance that a subject labelled 1 outscores one labelled 0, or None without both."""
-    return _auc(labels, np.unique(scores, return_inverse=True)[1], np.ones(len(labels)))
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(labels, scores)) if 0 < labels.sum() < len(labels) else None
 
 
-def _auc(labels: np.ndarray, ranks: np.ndarray, weights: np.ndarray) -> float | None:
+def _resampled_auc(labels: np.ndarray, ranks: np.ndarray, weights: np.ndarray) -> float | None:
+    """scikit-learn would check and sort the scores again for each of a report's thousands of resamples."""
     positive, negative = (np.bincount(ranks, weights * (labels == label)) for label in (1, 0))
     pairs = positive.sum() * negative.sum()
     return float(positive @ (negative.cumsum() - negative / 2) / pairs) if pairs else None
@@ -38,7 +41,7 @@ def classification(labels: np.ndarray, logits: np.ndarray, subjects: np.ndarray)
     for _ in range(BOOTSTRAPS):
         weights = np.bincount(random.integers(count, size=count), minlength=count)[subjects]
         accuracies.append(np.average(right, weights=weights))
-        aucs.append(_auc(labels, ranks, weights))
+        aucs.append(_resampled_auc(labels, ranks, weights))
     defined = [value for value in aucs if value is not None]
     return {
         "scans": len(labels),

@@ -22,8 +22,7 @@ MOST_STEPS = 512
 class Explanation:
     """Attributions are in log-odds, from the training subjects' mean, and averaged over the subjects.
 
-    `edges` gives the top ones by `importance`, the mean absolute attribution: `edge` (its position),
-    `parcels`, `networks`, `attribution`, and `direction` (1 if a stronger edge raises the score, else −1).
+    `edges` gives the top ones by mean absolute attribution, with the fields of `wire.connectomes.Edge`.
     `completeness_error` is the worst subject's gap between its attributions' sum and its `logit_change`.
     `attributions` and `importances` cover all edges.
     """
@@ -48,56 +47,37 @@ def explain(
     The path runs in the model's feature space, after site offsets: for `tangent`, an edge is the tangent
     coordinate of that pair of parcels.
     """
-    totals = Attributions(model, sites, steps)
-    totals.add(cohort)
-    return totals.explanation(top)
-
-
-class Attributions:
-    """Running totals, for a group that comes in parts. `at_once` subjects go through the model together."""
-
-    def __init__(
-        self, model: ConnectomeModel, sites: Mapping[str, Arrays] | None = None, steps: int | None = None
-    ) -> None:
-        self._model, self._sites = model, {**model.sites, **(sites or {})}
-        self._steps = model.explain_steps if steps is None else steps
-        if not 2 <= self._steps <= MOST_STEPS:
-            raise InputError(f"Explain in 2 to {MOST_STEPS} steps.")
-        self.at_once = max(1, model.explain_batch // self._steps)
-        self._signed, self._absolute, self._direction = np.zeros((3, model.atlas.n_edges))
-        self._subjects, self._change, self._error = 0, 0.0, 0.0
-
-    def add(self, cohort: Cohort) -> None:
-        for rows in slices(len(cohort), self.at_once):
-            features, _ = prepare(self._model, cohort.vectors[rows])
-            remove_offsets(features, cohort.sites[rows], self._sites)
-            attributions, changes = _integrate(self._model, features, self._steps)
-            by_edge = attributions.sum(axis=1)
-            self._signed += by_edge.sum(axis=0)
-            self._absolute += np.abs(by_edge).sum(axis=0)
-            self._direction += (attributions * (features - self._model.centre)).sum(axis=(0, 1))
-            self._subjects += len(features)
-            self._change += float(changes.sum())
-            self._error = max(self._error, float(np.abs(by_edge.sum(axis=1) - changes).max()))
-
-    def explanation(self, top: int) -> Explanation:
-        count, atlas = self._subjects, self._model.atlas
-        if not count or top < 1:
-            raise InputError("Explain at least one subject and one edge.")
-        signed, absolute = self._signed / count, self._absolute / count
-        ends = np.column_stack(edge_parcels(atlas.n_parcels))
-        edges = [
-            {
-                "edge": int(edge),
-                "parcels": [atlas.parcels[parcel] for parcel in ends[edge]],
-                "networks": [atlas.networks[parcel] for parcel in ends[edge]],
-                "attribution": float(signed[edge]),
-                "importance": float(absolute[edge]),
-                "direction": 1 if self._direction[edge] >= 0 else -1,
-            }
-            for edge in np.argsort(-absolute)[:top]
-        ]
-        return Explanation(count, edges, self._change / count, self._error, signed, absolute)
+    steps = model.explain_steps if steps is None else steps
+    if not 2 <= steps <= MOST_STEPS:
+        raise InputError(f"Explain in 2 to {MOST_STEPS} steps.")
+    count, atlas, known = len(cohort), model.atlas, {**model.sites, **(sites or {})}
+    if not count or top < 1:
+        raise InputError("Explain at least one subject and one edge.")
+    signed, absolute, direction = np.zeros((3, atlas.n_edges))
+    change = error = 0.0
+    for rows in slices(count, max(1, model.explain_batch // steps)):
+        features, _ = prepare(model, cohort.vectors[rows])
+        remove_offsets(features, cohort.sites[rows], known)
+        attributions, changes = _integrate(model, features, steps)
+        by_edge = attributions.sum(axis=1)
+        signed += by_edge.sum(axis=0) / count
+        absolute += np.abs(by_edge).sum(axis=0) / count
+        direction += (attributions * (features - model.centre)).sum(axis=(0, 1))
+        change += float(changes.sum()) / count
+        error = max(error, float(np.abs(by_edge.sum(axis=1) - changes).max()))
+    ends = np.column_stack(edge_parcels(atlas.n_parcels))
+    edges = [
+        {
+            "edge": int(edge),
+            "parcels": [atlas.parcels[parcel] for parcel in ends[edge]],
+            "networks": [atlas.networks[parcel] for parcel in ends[edge]],
+            "attribution": float(signed[edge]),
+            "importance": float(absolute[edge]),
+            "direction": 1 if direction[edge] >= 0 else -1,
+        }
+        for edge in np.argsort(-absolute)[:top]
+    ]
+    return Explanation(count, edges, change, error, signed, absolute)
 
 
 @torch.inference_mode(False)

@@ -8,24 +8,13 @@ import numpy as np
 
 from cortexserve.atlas import atlas_for, edge_parcels, parcel_count
 from cortexserve.cohort import Cohort
+from cortexserve.wire.connectomes import Motion, SiteFinding
 from models.connectome.fitting.offsets import site_rows
 from models.connectome.fitting.splits import slices
 from models.connectome.qc import FLAGS, HIGH_ERROR, Assessment
 
 FEWEST_IN_SITE, SITE_SHARE, HIGH_SITE_ERROR = 5, 0.6, 2.0
 FEWEST_WITH_MOTION = 10
-
-
-@dataclass(frozen=True)
-class SiteFinding:
-    """`site` is None for the subjects that name no site; `parcel` is None unless the flag is about one."""
-
-    site: str | None
-    flag: str
-    parcel: str | None
-    subjects: int
-    of: int
-    detail: str
 
 
 def site_findings(
@@ -66,17 +55,9 @@ def _faults(subject: Assessment) -> list[tuple[str, str | None]]:
 
 
 @dataclass(frozen=True)
-class MotionEffect:
-    """QC-FC. `correlations` holds each edge's r with mean framewise displacement, within sites.
+class MotionEffect(Motion):
+    """`correlations` holds each edge's r with mean framewise displacement, within sites."""
 
-    `share_significant` is at p < 0.05 uncorrected, so 0.05 is chance. `distance_dependence` is Spearman's
-    correlation of those r with the edges' lengths, or None for an atlas without centroids.
-    """
-
-    subjects: int
-    median_absolute_r: float
-    share_significant: float
-    distance_dependence: float | None
     correlations: np.ndarray
 
 

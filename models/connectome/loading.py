@@ -8,20 +8,28 @@ from torch import Tensor
 
 from cortexserve.atlas import atlas_for, schaefer100
 from cortexserve.errors import CheckpointError, InputError
-from models.checkpoints import load_checkpoint, save_checkpoint
+from models.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.cortex.model import CortexModel
 from models.connectome.networks import Networks
 from models.connectome.tangent.model import TangentModel
+from models.devices import choose_device
 
 KINDS: dict[str, type[CortexModel] | type[TangentModel]] = {"cortex": CortexModel, "tangent": TangentModel}
 
 
-def load_connectome_model(source: str, device: torch.device) -> ConnectomeModel:
+def load_connectome_model(source: str | Path, device: str | torch.device = "auto") -> ConnectomeModel:
     """`networks`, a checkpoint folder, or `hf://owner/repo[@revision]`. Only `cortex` uses a GPU."""
     if source == Networks.name:
         return Networks(schaefer100())
-    checkpoint = load_checkpoint(source)
+    return from_checkpoint(load_checkpoint(source), source, device)
+
+
+def from_checkpoint(
+    checkpoint: Checkpoint, source: str | Path, device: str | torch.device
+) -> ConnectomeModel:
+    """`source` names the checkpoint in errors."""
+    device = choose_device(str(device))
     config, tensors = checkpoint.config, checkpoint.tensors
     kind = KINDS.get(str(config.get("model")))
     if kind is None:

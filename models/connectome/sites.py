@@ -13,6 +13,12 @@ FEWEST_SUBJECTS = 10
 MOST_FOR_REFERENCE = 256
 
 
+def has_one_diagnosis(site: Cohort) -> bool:
+    """Whether removing this site's mean would remove a diagnosis with it."""
+    known = site.labels[~np.isnan(site.labels)]
+    return len(known) >= FEWEST_SUBJECTS and not np.ptp(known)
+
+
 def estimate_site(model: ConnectomeModel, cohort: Cohort, controls: np.ndarray | None = None) -> Arrays:
     """The offset and QC reference of the one site that `cohort` comes from, for `assess` and `explain`.
 

@@ -42,8 +42,10 @@ def load_parcel_image(path: Path | None, limit: int) -> ParcelImage:
             path = Path(datasets.fetch_atlas_schaefer_2018(100, 7, resolution_mm=2, verbose=0).maps)
         except Exception as error:
             raise UnavailableError(
-                "nilearn could not download the Schaefer-100 image. Give a copy of it with --atlas-image.",
+                "nilearn could not download the Schaefer-100 image. Give a copy of it with",
                 "no_atlas_image",
+                option="atlas_image",
+                value="FILE",
             ) from error
     with parsing("a NIfTI image"):
         image = _open(Path(path), limit)
@@ -129,7 +131,9 @@ def _repetition_time(header: Any, path: Path) -> float:
             if plausible
             else "The header has no usable TR"
         )
-        raise InputError(f"{problem}. Correct it, or give the TR in seconds with --tr.", "unknown_tr")
+        raise InputError(
+            f"{problem}. Correct it, or give the TR with", "unknown_tr", option="tr", value="SECONDS"
+        )
     return round(plausible[0], 6)
 
 

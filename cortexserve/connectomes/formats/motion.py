@@ -20,7 +20,7 @@ def _columns(path: Path, limit: int, prefixes: tuple[str, ...]) -> dict[str, np.
     try:
         rows = [cells for _, cells in read_rows(path, limit)]
     except InputError as error:
-        raise InputError(f"{path.name}: {error.detail}", error.code) from error
+        raise error.within(path.name) from error
     if len(rows) < 2:
         raise InputError(f"{path.name} needs a header and rows below it.", "wrong_shape")
     return {
@@ -42,8 +42,10 @@ def read_confounds(path: Path, volumes: int, limit: int) -> tuple[np.ndarray, in
     if len(regressors) != volumes or (np.abs(regressors) > 1e15).any():
         raise InputError(
             f"{path.name} must have a row of finite numbers for each of the {volumes} volumes, and has "
-            f"{len(regressors)} rows. Give the confounds of this run, or use --no-confounds.",
+            f"{len(regressors)} rows. Give the confounds of this run, or use",
             "bad_confounds",
+            option="confounds",
+            value=False,
         )
     unsteady = sum(
         (column == 1 for name, column in columns.items() if name.startswith("non_")), np.zeros(volumes)

@@ -76,9 +76,9 @@ def place_parcels(labels: tuple[str, ...], atlas: Atlas) -> Placement | None:
     numbers = numbers_of([labels[column] for column in columns])
     if numbers is None and atlas.name == SCHAEFER:
         raise InputError(
-            f"The parcel names, such as {labels[len(labels) // 2][:30]!r}, are of another atlas. "
-            "Use Schaefer-100, whose names are like LH_Vis_1.",
+            "The parcel names are of another atlas. Use Schaefer-100, whose names are like LH_Vis_1.",
             "wrong_atlas",
+            quote=f"These are like {labels[len(labels) // 2][:30]!r}.",
         )
     if not numbers or len(set(numbers)) < len(numbers):
         return None

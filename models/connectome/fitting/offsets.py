@@ -75,9 +75,19 @@ def check_offsets(cohort: Cohort, offsets: str) -> None:
     if offsets not in OFFSETS:
         raise InputError(f"offsets must be one of {', '.join(OFFSETS)}.")
     if offsets == "controls" and not (cohort.labels == 0).any():
-        raise InputError("No subject is labelled as a control. Give diagnoses, or use --offsets all or none.")
+        raise InputError(
+            "No subject is labelled as a control. Give diagnoses, or use",
+            option="offsets",
+            value=["all", "none"],
+        )
     if offsets == "all" and (reason := site_confounding(cohort.labels, cohort.sites)):
-        raise InputError(reason, "sites_confounded")
+        raise InputError(
+            f"{reason} Estimate them from controls if the sites have some, or remove none, and then a score "
+            "may only tell the scanners apart. Use",
+            "sites_confounded",
+            option="offsets",
+            value=["controls", "none"],
+        )
 
 
 def site_confounding(labels: np.ndarray, sites: Sequence[str | None]) -> str | None:
@@ -103,7 +113,5 @@ def site_confounding(labels: np.ndarray, sites: Sequence[str | None]) -> str | N
     examples = ", ".join(f"{name} has {groups[name].sum():.0f} of {len(groups[name])}" for name in worst)
     return (
         f"Site is confounded with diagnosis: it explains {explained:.0%} of the labels' variance, and of "
-        f"subjects with ASD {examples}. Removing site means would remove the diagnosis with them. Use "
-        "--offsets controls if the sites have controls, or --offsets none, where a score may only tell the "
-        "scanners apart."
+        f"subjects with ASD {examples}. Removing site means would remove the diagnosis with them."
     )

@@ -1,5 +1,6 @@
+import asyncio
+
 import pytest
-import torch
 
 from cortexserve.simulate.cohorts import simulate_cohort
 from models.connectome.loading import load_connectome_model, save_connectome_model
@@ -33,13 +34,24 @@ def checkpoint(everyone, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def model(checkpoint):
-    return load_connectome_model(checkpoint, torch.device("cpu"))
+    return load_connectome_model(checkpoint, "cpu")
 
 
 @pytest.fixture(scope="module")
 def client(checkpoint, tmp_path_factory):
     with in_process(tmp_path_factory.mktemp("service"), connectome=checkpoint) as client:
         yield client
+
+
+@pytest.fixture
+def inline(client, model, monkeypatch):
+    """The client, with its workers' jobs run in this process, where they see the limits that a test sets."""
+
+    async def run(job, *arguments):
+        return await asyncio.to_thread(job, model, *arguments)
+
+    monkeypatch.setattr(client.app.state.service.connectomes.workers, "run", run)
+    return client
 
 
 @pytest.fixture(scope="module")

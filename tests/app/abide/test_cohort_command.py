@@ -2,7 +2,6 @@ import base64
 import csv
 import io
 import json
-import threading
 from contextlib import redirect_stdout
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -16,14 +15,16 @@ from matplotlib.image import imread
 from sklearn.metrics import roc_auc_score
 
 from app.cli import dispatch
-from app.report import tables
+from app.report import tsv
 from cortexserve import commandline
 from cortexserve.atlas import schaefer100
 from cortexserve.cohort import write_cohort
-from cortexserve.errors import InputError
+from cortexserve.errors import InputError, as_flag
 from cortexserve.simulate.cohorts import planted_edges, simulate_cohort
 from cortexserve.wire import limits
 from cortexserve.wire.frames import pack_npy
+from models.connectome import analyse
+from models.connectome.analysis.tables import TABLES
 from models.connectome.out_of_fold import out_of_fold
 from models.connectome.qc import assess
 from tests.support.abide import answer, as_csv, as_npz, post, r_matrix, refusal, upload
@@ -102,7 +103,7 @@ def test_what_was_left_out_is_listed_everywhere(study):
     assert problems.name.tolist() == [str(folder / "damaged.npy"), "sub-9999"]
     for text in (printed, *((folder / "out" / name).read_text() for name in ("report.html", "summary.json"))):
         assert "damaged.npy" in text and "sub-9999" in text and "not a diagnosis" in text
-    assert all(set(table(folder, name[:-4]).notice) <= {tables.SHORT_NOTICE} for name in tables.TABLES)
+    assert all(set(table(folder, name).notice) <= {tsv.SHORT_NOTICE} for name in TABLES)
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(study):
@@ -127,7 +128,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(study):
 @given(st.text('=+-@ \t\r\n"a', max_size=6))
 def test_any_name_stays_one_cell_of_text(name):
     file = io.StringIO()
-    tables.write_table(file, [{"id": name, "z": -1.5}], "id")
+    tsv.write_tsv(file, pd.DataFrame([{"id": name, "z": -1.5}]))
     _, (cell, number, _) = csv.reader(file.getvalue().splitlines(), "excel-tab")
     assert not cell.lstrip().startswith(("=", "+", "-", "@")) and number == "-1.5"
     assert cell.removeprefix("'").split() == name.split()
@@ -144,6 +145,17 @@ def test_scores_are_out_of_fold(tmp_path):
     assert any("beyond chance" in note for note in found["notes"])
 
 
+def test_the_library_gives_the_commands_tables(tmp_path, checkpoint, unseen):
+    found = run_on(unseen, tmp_path, "--checkpoint", checkpoint)
+    results = analyse(unseen, checkpoint, device="cpu")
+    assert results.summary["accuracy"] == found["accuracy"] and found["accuracy"]["pooled"]["scans"] == 30
+    for name, frame in results.tables.items():
+        written = table(tmp_path, name)
+        assert list(written) == [*frame, "notice"] and len(written) == len(frame)
+        for column in frame.select_dtypes("number"):
+            np.testing.assert_allclose(written[column].astype(float), frame[column], rtol=1e-5)
+
+
 def test_without_labels_there_are_subtypes_but_no_scores(tmp_path):
     people = simulate_cohort(60, sites=1, parcels=12, subtypes=2, subtype_effect=1.5)
     found = run_on(replace(people, labels=np.empty(0), sites=[]), tmp_path)
@@ -155,8 +167,9 @@ def test_without_labels_there_are_subtypes_but_no_scores(tmp_path):
 def test_sites_confounded_with_diagnosis_refuse_the_default_offset(tmp_path):
     people = simulate_cohort(30, sites=2, parcels=12)
     people.labels = np.array([site == "site-1" for site in people.sites], float)
-    with pytest.raises(InputError, match=r"confounded with diagnosis.*site-1 has 15 of 15.*--offsets none"):
+    with pytest.raises(InputError, match=r"confounded with diagnosis.*site-1 has 15 of 15") as refused:
         run_on(people, tmp_path)
+    assert refused.value.worded(as_flag).endswith("Use --offsets controls or --offsets none.")
     assert not (tmp_path / "out").exists()
     assert "tell the scanners apart" in run_on(people, tmp_path, "--offsets", "none")["notes"][0]
 
@@ -187,8 +200,9 @@ def test_a_checkpoint_flags_a_new_site_once_or_estimates_it(tmp_path, checkpoint
 def test_one_subject_and_earlier_results(tmp_path, unseen, monkeypatch):
     (tmp_path / "a.csv").write_bytes(as_csv(r_matrix(unseen.vectors[0]) - np.eye(100)))
     out = tmp_path / "out"
-    with pytest.raises(InputError, match="--values r or --values z"):
+    with pytest.raises(InputError, match="a.csv: The diagonal") as refused:
         run(tmp_path, "--out", out)
+    assert refused.value.worded(as_flag).endswith("--values r or --values z.")
     assert json.loads(run(tmp_path, "--out", out, "--values", "r", "--json"))["model"] == "networks"
     before = {path: path.read_bytes() for path in out.iterdir()}
     for arguments, cause in {
@@ -199,7 +213,7 @@ def test_one_subject_and_earlier_results(tmp_path, unseen, monkeypatch):
         with pytest.raises(InputError, match=cause):
             run(tmp_path, *arguments)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setitem(tables.TABLES, "problems.tsv", (lambda results: 1 / 0, "problem"))
+        patch.setattr(tsv, "write_tsv", lambda file, table: 1 / 0)
         run(tmp_path, "--out", out, "--values", "z", "--overwrite")
     assert {path: path.read_bytes() for path in out.iterdir()} == before
     found = json.loads(run(tmp_path, "--out", out, "--values", "z", "--overwrite", "--json"))
@@ -226,16 +240,7 @@ def test_the_route_uses_a_served_checkpoint_and_its_sites(client, model, new_sit
     answer(post(client, "sites", vectors=new_site.vectors[5:], site="lab"))
     files = {f"s{row}.npy": pack_npy(new_site.vectors[row]) for row in range(5)} | {"bad.csv": b"?"}
     people = b"id\tsite\n" + b"".join(b"s%d\tlab\n" % row for row in range(5))
-    served, threads = type(model), set()
-    for name in ("features", "run", "logits"):
-
-        def watched(self, array, method=getattr(served, name)):  # noqa: B008
-            threads.add(threading.current_thread().name)
-            return method(self, array)
-
-        monkeypatch.setattr(served, name, watched)
     text = Page(upload(client, "report", files, people).text).text
-    assert threads == {"the connectome model_0"}
     assert model.fingerprint[:12] in text and "bad.csv" in text
     assert "unknown_site" not in text and "cortexserve-" not in text
     assert "offsets=all" in upload(client, "report", files, people, offsets="controls").json()["detail"]

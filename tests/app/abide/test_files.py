@@ -53,6 +53,12 @@ def test_options_settle_what_is_ambiguous(client, unseen):
     files = {"SECRET.csv": as_csv(r_matrix(unseen.vectors[0]) - np.eye(100))}
     response = upload(client, "read", files)
     assert refusal(response) == (422, "ambiguous_values") and "SECRET" not in response.text
+    assert (response.json()["option"], response.json()["value"]) == ("values", ["r", "z"])
+    assert response.json()["detail"].endswith("with values=r or values=z.")
+    (listed,) = answer(upload(client, "read", files | {"--tr.npy": pack_npy(unseen.vectors[1])}))[
+        "unreadable"
+    ]
+    assert listed["reason"].startswith("The diagonal") and listed["reason"].endswith("values=r or values=z.")
     found = answer(upload(client, "read", files, values="r", tr=""))
     np.testing.assert_allclose(found["vectors"], unseen.vectors[:1], atol=1e-5)
     response = upload(client, "read", files, b"id,age\nSECRET2,4\n", values="r")
@@ -86,13 +92,14 @@ def test_an_image_is_read_with_the_atlas_sent(client):
         (field, (f"{field}.nii", nibabel.Nifti1Image(data, np.eye(4)).to_bytes()))
         for field, data in (("files", series), ("atlas_image", labels))
     ]
-    assert "with tr." in client.post("/abide/read", files=files).json()["detail"]
+    assert "with tr=SECONDS." in client.post("/abide/read", files=files).json()["detail"]
     found = answer(client.post("/abide/read", files=files, data={"tr": "2"}))
     assert found["vectors"][0][0] == pytest.approx(np.arctanh(0.999), abs=1e-4) and found["n_timepoints"] == [
         60
     ]
 
 
+@pytest.mark.usefixtures("inline")
 def test_uploads_past_a_limit_are_refused(client, unseen, scratch, monkeypatch):
     for name, value in {
         "UPLOAD_FILES": 3,

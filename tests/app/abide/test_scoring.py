@@ -1,7 +1,5 @@
 import io
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,7 +92,7 @@ def test_qc_names_faults_and_reports_sites_and_motion(client, unseen):
     assert first["qc"]["worst_parcels"][0]["parcel"] in PARCELS and found["motion"]["subjects"] == 12
 
 
-def test_explain_in_slices_equals_the_whole_and_finds_planted_edges(client, model, unseen):
+def test_explain_equals_the_librarys_and_finds_planted_edges(client, model, unseen):
     found = answer(post(client, "explain", vectors=unseen.vectors, sites=unseen.sites, top=10))
     whole = explain(model, unseen, top=10)
     for key in ("edge", "direction", "attribution", "importance"):
@@ -137,11 +135,12 @@ ROW = [0.1] * 4950
         ("embed", {"vectors": [[None] * 1000 + ROW[1000:]]}, "20%"),
         ("embed", {"vectors": [[1e300] * 4950]}, "neither r nor z"),
         ("embed", {"vectors": [["SECRET"] * 4950]}, "numbers"),
-        ("embed", {"vectors": [ROW], "order": "SECRET"}, "choice"),
+        ("embed", {"vectors": [ROW], "order": "SECRET"}, "order"),
         ("embed", {"vectors": [ROW], "SECRET": 1}, "unknown field"),
         ("embed", {"vectors": [ROW], "ids": ["SECRET", "b"]}, "ids has 2"),
         ("embed", {"vectors": [ROW], "mean_fd": [-1]}, "mean_fd"),
         ("embed", {"vectors": [ROW], "site": "SECRET", "sites": ["b"]}, "disagree"),
+        ("embed", {"vectors": [ROW], "phenotype": {"SECRET": [[1]]}}, "phenotype"),
         ("qc", {"matrices": [ROW]}, "list of numbers"),
         ("qc", {"matrices": [5]}, "list of rows"),
         ("qc", {"matrices": [[]]}, "empty"),
@@ -166,6 +165,7 @@ def test_the_query_is_never_ignored(client, unseen):
         assert client.post(f"/abide/embed?{query}", json=body | {"values": "r"}).status_code == 422
 
 
+@pytest.mark.usefixtures("inline")
 def test_limits_hold_at_and_past_their_value(client, unseen, monkeypatch):
     for name, value in {"SUBJECTS": 3, "RECONSTRUCTIONS": 2, "TIME_POINTS": 100}.items():
         monkeypatch.setattr(limits, name, value)
@@ -202,41 +202,6 @@ def test_no_array_causes_a_500_or_a_missing_number(client, route, shape, dtype, 
 
 def test_an_r_matrix_says_how_it_was_read(client, unseen):
     assert "matrix of r" in column(post(client, "qc", matrices=[r_matrix(unseen.vectors[0])]), "read_as")[0]
-
-
-def test_a_small_request_gets_its_turn_during_a_large_one(client, unseen, monkeypatch):
-    serving, sizes = client.app.state.connectomes, []
-    run, submit = serving.model.run, client.app.state.service.connectome_lane.run
-    began, queued = threading.Event(), threading.Event()
-
-    def watched(features):
-        sizes.append(len(features))
-        began.set()
-        assert queued.wait(30) and threading.current_thread().name.startswith("the connectome model")
-        return run(features)
-
-    def noted(*arguments, **options):
-        if began.is_set():
-            queued.set()
-        return submit(*arguments, **options)
-
-    monkeypatch.setattr(serving.model, "run", watched)
-    monkeypatch.setattr(client.app.state.service.connectome_lane, "run", noted)
-    with ThreadPoolExecutor(1) as thread:
-        large = thread.submit(post_npy, client, "embed", unseen.vectors)
-        assert began.wait(30) and post_npy(client, "embed", unseen.vectors[:1]).status_code == 200
-        assert large.result().status_code == 200 and sizes == [16, 1, 14]
-
-
-def test_subjects_in_flight_are_limited_and_released(built_in, everyone, monkeypatch):
-    monkeypatch.setattr(limits, "SUBJECTS_IN_FLIGHT", 70)
-    for route, count, status in (
-        ("embed", 70, 200),
-        ("embed", 71, 429),
-        ("explain", 70, 409),
-        ("qc", 70, 200),
-    ):
-        assert post_npy(built_in, route, everyone.vectors[:count]).status_code == status
 
 
 @pytest.mark.parametrize(("subjects", "planted", "effect"), [(60, 2, 0.8), (120, 4, 0.4)])

@@ -1,0 +1,192 @@
+"""In a worker: what each `/abide` route does with its subjects, up to the bytes of its answer."""
+
+from collections import Counter
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from starlette.responses import HTMLResponse, Response
+
+from app.abide.reading import check_count
+from app.abide.requests import (
+    ClusterRequest,
+    ExplainRequest,
+    QcRequest,
+    ReadOptions,
+    ReportOptions,
+    SiteRequest,
+    Subjects,
+)
+from app.abide.worker import Job
+from app.http.responses import json_response, npy_response
+from cortexserve.cohort import Cohort
+from cortexserve.errors import InputError, LimitError
+from cortexserve.wire import connectomes as wire
+from cortexserve.wire import limits
+from models.connectome import ConnectomeModel, analyse, assess, estimate_site, find_clusters
+from models.connectome.base import NOTICE
+from models.connectome.clusters import covariates
+from models.connectome.duplicates import flag_duplicates
+from models.connectome.explain import explain
+from models.connectome.findings import motion_effect, site_findings
+from models.connectome.qc import FLAGS, Assessment
+from models.connectome.sites import has_one_diagnosis
+
+DECIMALS = 6
+
+Picked = TypeVar("Picked")
+
+
+def embed(model: ConnectomeModel, job: Job[Subjects], *, npy_if: dict[bool, bool]) -> Response:
+    """`npy_if` says whether to answer in .npy, by whether the request was one."""
+    cohort = job.files.cohort
+    results = assess(model, cohort, job.sites(model))
+    flag_duplicates(results, cohort.vectors)
+    if npy_if[job.sent_npy]:
+        embeddings = np.array([one.embedding for one in results], np.float32)
+        return npy_response(embeddings, {"model": model.name, "notice": NOTICE, "flagged": _flagged(results)})
+    subjects = [
+        _pick(wire.EmbeddedSubject, one, read_as=read_as, qc=_pick(wire.Qc, one))
+        for one, read_as in zip(results, cohort.read_as, strict=True)
+    ]
+    return json_response(wire.EmbedAnswer(model.name, NOTICE, subjects))
+
+
+def qc(model: ConnectomeModel, job: Job[QcRequest]) -> Response:
+    cohort, rebuild = job.files.cohort, job.options.reconstruction
+    if rebuild:
+        check_count(len(cohort), limits.RECONSTRUCTIONS)
+    results = assess(model, cohort, job.sites(model), rebuild)
+    duplicates = flag_duplicates(results, cohort.vectors)
+    # Subjects keep their site's flags here, since their results may not depend on who else was sent.
+    findings, _ = site_findings(results, cohort.sites)
+    left_out = {} if rebuild else {"reconstruction": msgspec.UNSET}
+    subjects = [
+        _pick(wire.CheckedSubject, one, read_as=read_as, qc=_pick(wire.FullQc, one), **left_out)
+        for one, read_as in zip(results, cohort.read_as, strict=True)
+    ]
+    effect = motion_effect(cohort) if np.isfinite(cohort.mean_fd).any() else None
+    motion = _pick(wire.Motion, effect) if effect else None
+    meanings = {flag: FLAGS[flag] for one in results for flag in one.flags}
+    return json_response(wire.QcAnswer(model.name, NOTICE, subjects, duplicates, findings, motion, meanings))
+
+
+def top_edges(model: ConnectomeModel, job: Job[ExplainRequest]) -> Response:
+    cohort, sites = job.files.cohort, job.sites(model)
+    found = explain(model, cohort, sites, job.options.top, job.options.steps)
+    flagged = _flagged(assess(model, cohort, sites))
+    return json_response(_pick(wire.ExplainAnswer, found, model=model.name, notice=NOTICE, flagged=flagged))
+
+
+def cluster(model: ConnectomeModel, job: Job[ClusterRequest]) -> Response:
+    cohort, options = job.files.cohort, job.options
+    results = [] if options.embeddings else assess(model, cohort, job.sites(model))
+    variables = covariates(cohort)
+    if not results:
+        del variables["mean_connectivity"]
+    embeddings = np.array([one.embedding for one in results]) if results else cohort.vectors
+    found = find_clusters(embeddings, variables, options.max_clusters, options.seed)
+    members = [
+        wire.Member(
+            name,
+            int(found.labels[row]),
+            found.coordinates[row].tolist(),
+            results[row].flags if results else [],
+        )
+        for row, name in enumerate(cohort.ids)
+    ]
+    sizes = np.bincount(found.labels)
+    return json_response(
+        _pick(wire.ClusterAnswer, found, model=model.name, notice=NOTICE, sizes=sizes, subjects=members)
+    )
+
+
+def new_site(model: ConnectomeModel, job: Job[SiteRequest]) -> tuple[wire.SiteAnswer, bytes, bool]:
+    """The answer for a site that is new, the bytes to store, and whether they may replace a stored site."""
+    cohort = job.files.cohort
+    name, site = _site_name(cohort), estimate_site(model, cohort, _controls(job.options, cohort))
+    answer = wire.SiteAnswer(
+        model.name, NOTICE, name, int(site["subjects"][0]), site["shrinkage"].tolist(), False
+    )
+    data = safetensors.numpy.save({key: array.copy(order="C") for key, array in site.items()})
+    return answer, data, job.options.replace
+
+
+def report(model: ConnectomeModel, job: Job[ReportOptions]) -> Response:
+    from app.report.page import CONTENT_POLICY, render_report  # matplotlib takes long to import.
+
+    options = job.options
+    fit = model.reference is None if options.fit is None else options.fit
+    served, sites = (None, {}) if fit else (model, job.sites(model))
+    results = analyse(job.files, served, sites=sites, offsets=options.offsets, seed=options.seed)
+    headers = {"content-security-policy": CONTENT_POLICY, "cache-control": "no-store"}
+    return HTMLResponse(render_report(results), headers=headers)
+
+
+def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
+    files, cohort = job.files, job.files.cohort
+    too_large = LimitError(
+        f"The answer would be over the {limits.JSON_BYTES // limits.MIB} MiB that the other routes take as "
+        "JSON. Send fewer files, or send them to those routes themselves, in the same form."
+    )
+    if cohort.vectors.size * len("0.0,") > limits.JSON_BYTES:
+        raise too_large
+    columns = list(cohort.phenotype.items())[: limits.PHENOTYPE_COLUMNS]
+    answer = wire.ReadAnswer(
+        ids=[name[-limits.ID_LENGTH :] for name in cohort.ids],
+        read_as=cohort.read_as,
+        flags=cohort.flags,
+        sites=[site and site[: limits.ID_LENGTH] for site in cohort.sites],
+        labels=[None if np.isnan(label) else int(label) for label in cohort.labels],
+        n_timepoints=cohort.n_timepoints.tolist(),
+        mean_fd=cohort.mean_fd.tolist(),
+        phenotype={name[: limits.ID_LENGTH]: column.tolist() for name, column in columns},
+        unreadable=[{"file": name, "reason": reason} for name, reason in files.unreadable.items()],
+        rows_without_subject=files.rows_without_subject,
+        subjects_without_row=files.subjects_without_row,
+        vectors=cohort.vectors.astype(float).round(DECIMALS),  # type: ignore[arg-type]
+    )
+    response = json_response(answer)
+    if len(response.body) > limits.JSON_BYTES:
+        raise too_large
+    return response
+
+
+def _site_name(cohort: Cohort) -> str:
+    name, *others = set(cohort.sites)
+    if others or name is None:
+        raise InputError(
+            "All subjects must be of one site. Name it in `site`, and send each site on its own."
+        )
+    # Any other name could not be written in the path that deletes it.
+    if len(name) > limits.NAME_LENGTH or not name.isprintable() or {".", ".."} & set(name.split("/")):
+        raise InputError(f"A site's name is up to {limits.NAME_LENGTH} printable characters, not only dots.")
+    return name
+
+
+def _controls(body: SiteRequest, cohort: Cohort) -> np.ndarray | None:
+    if isinstance(body.reference, list):
+        return np.array(body.reference, bool)
+    if body.reference == "controls":
+        return cohort.labels == 0 if np.isfinite(cohort.labels).any() else np.ones(len(cohort), bool)
+    if body.reference is None and has_one_diagnosis(cohort):
+        raise InputError(
+            "These subjects all have one diagnosis, so removing their mean would remove it too. Estimate "
+            "from controls, or insist on all, with",
+            "sites_confounded",
+            option="reference",
+            value=["controls", "all"],
+        )
+    return None
+
+
+def _flagged(results: list[Assessment]) -> dict[str, int]:
+    return dict(Counter(flag for result in results for flag in result.flags))
+
+
+def _pick(kind: type[Picked], source: object, **others: Any) -> Picked:
+    """An answer whose fields come from `others`, and else from those of `source` with the same names."""
+    given = vars(source) | others
+    return kind(**{field.name: given[field.name] for field in fields(kind)})  # type: ignore[arg-type]

@@ -1,0 +1,102 @@
+"""A connectome worker's side of the service: its model, and how it takes on a request."""
+
+import mmap
+import pickle
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import safetensors.numpy
+import safetensors.torch
+from threadpoolctl import threadpool_limits
+
+from app.abide.folders import no_room
+from app.abide.reading import Sent, read_request
+from cortexserve.cohort import Files
+from cortexserve.wire.frames import is_npy
+from models.checkpoints import Checkpoint, load_checkpoint
+from models.connectome import ConnectomeModel, load_connectome_model
+from models.connectome.base import Arrays
+from models.connectome.loading import from_checkpoint
+from models.connectome.networks import Networks
+
+Options = TypeVar("Options")
+
+
+def model_loader(source: str, device: str) -> Callable[[], ConnectomeModel]:
+    """What each worker calls. The source is read once, here, so a later worker gets the same weights.
+
+    They wait in a file without a name, which the system may drop from memory and removes when we end.
+    """
+    if source == Networks.name:
+        return partial(_load, source, device)
+    checkpoint = load_checkpoint(source)
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.write(safetensors.torch.save(checkpoint.tensors))
+            file.flush()
+            weights = pickle.PickleBuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise no_room(error) from None
+    return partial(_load, source, device, replace(checkpoint, tensors={}), weights)
+
+
+def _load(
+    source: str, device: str, checkpoint: Checkpoint | None = None, weights: Any = None
+) -> ConnectomeModel:
+    threadpool_limits(1, "blas")  # Idle threads would spin on the core that live bins need.
+    if checkpoint is None:
+        return load_connectome_model(source, device)
+    return from_checkpoint(replace(checkpoint, tensors=safetensors.torch.load(weights)), source, device)
+
+
+def describe(model: ConnectomeModel) -> dict[str, Any]:
+    return model.describe()
+
+
+@dataclass
+class Job(Generic[Options]):
+    """A request once it has been read. `stored` holds the sites that the service has fetched for it."""
+
+    options: Options
+    files: Files
+    sent_npy: bool
+    stored: dict[str, bytes] | None = None
+
+    def sites(self, model: ConnectomeModel) -> dict[str, Arrays]:
+        """The stored sites that the subjects name. Ask before long work, since the job may start again."""
+        names = {name for name in self.files.cohort.sites if name is not None and name not in model.sites}
+        if names and self.stored is None:
+            raise _SitesNeededError(names)
+        return {name: safetensors.numpy.load(data) for name, data in (self.stored or {}).items()}
+
+
+@dataclass
+class Paused:
+    """A job that needs `sites` from the database. It is pickled, so that the service never unpacks it."""
+
+    sites: set[str]
+    job: bytes
+
+
+class _SitesNeededError(Exception):
+    pass
+
+
+Work = Callable[[ConnectomeModel, Job[Any]], Any]
+
+
+def begin(model: ConnectomeModel, work: Work, sent: Sent) -> Any:
+    """The result of `work`, or `Paused`."""
+    job = Job(*read_request(sent, model.atlas), is_npy(sent.body))
+    sent.body = b""
+    try:
+        return work(model, job)
+    except _SitesNeededError as needed:
+        return Paused(needed.args[0], pickle.dumps(job, protocol=5))
+
+
+def resume(model: ConnectomeModel, work: Work, job: bytes, stored: dict[str, bytes]) -> Any:
+    return work(model, replace(pickle.loads(job), stored=stored))

@@ -1,0 +1,182 @@
+"""What the `/abide` routes answer. The service writes these, /docs shows them and the client reads them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Values = Literal["z", "r"]
+Order = Literal["auto", "upper", "lower", "upper-17", "lower-17"]
+
+
+@dataclass
+class FromModel:
+    model: str
+    notice: str
+
+
+@dataclass
+class Qc:
+    """`z` sets the error against held-out training subjects'. `faulty_parcels` names the parcels by flag."""
+
+    reconstruction_mse: float
+    z: float | None
+    flags: list[str]
+    faulty_parcels: dict[str, list[str]]
+
+
+@dataclass
+class FullQc(Qc):
+    """`review_score` ranks scans for a person to look at: higher is worse."""
+
+    review_score: float | None
+    worst_parcels: list[dict[str, str | float | None]]
+
+
+@dataclass
+class Scored:
+    id: str
+    read_as: str
+    asd_score: float | None
+    qc: Qc
+
+
+@dataclass
+class EmbeddedSubject(Scored):
+    embedding: list[float]
+
+
+@dataclass
+class CheckedSubject(Scored):
+    """`reconstruction` is left out unless it was asked for."""
+
+    qc: FullQc
+    reconstruction: list[float] = field(default_factory=list)
+
+
+@dataclass
+class EmbedAnswer(FromModel):
+    subjects: list[EmbeddedSubject]
+
+
+@dataclass(frozen=True)
+class SiteFinding:
+    """`site` is null for the subjects that name no site; `parcel` is null unless the flag is about one."""
+
+    site: str | None
+    flag: str
+    parcel: str | None
+    subjects: int
+    of: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class Motion:
+    """QC-FC: how the edges correlate with mean framewise displacement, within sites.
+
+    `share_significant` is at p < 0.05 uncorrected, so 0.05 is chance. `distance_dependence` is Spearman's
+    correlation of those r with the edges' lengths, or null for an atlas without centroids.
+    """
+
+    subjects: int
+    median_absolute_r: float
+    share_significant: float
+    distance_dependence: float | None
+
+
+@dataclass
+class QcAnswer(FromModel):
+    """`duplicates` groups subjects by position, from 0. `flag_meanings` explains the flags raised."""
+
+    subjects: list[CheckedSubject]
+    duplicates: list[list[int]]
+    site_findings: list[SiteFinding]
+    motion: Motion | None
+    flag_meanings: dict[str, str]
+
+
+@dataclass
+class Edge:
+    """`edge` is the position in a vector. `direction` is 1 if a stronger edge raises the score, else −1."""
+
+    edge: int
+    parcels: list[str]
+    networks: list[str]
+    attribution: float
+    importance: float
+    direction: int
+
+
+@dataclass
+class ExplainAnswer(FromModel):
+    """In log-odds from the training subjects' mean, averaged over the `subjects`. `completeness_error` is
+    the worst subject's gap between its attributions' sum and its change. `flagged` counts QC flags."""
+
+    subjects: int
+    edges: list[Edge]
+    logit_change: float
+    completeness_error: float
+    flagged: dict[str, int]
+
+
+@dataclass
+class Member:
+    id: str
+    cluster: int
+    coordinates: list[float]
+    flags: list[str]
+
+
+@dataclass
+class Subtypes(FromModel):
+    """`clusters` is 1 for no subtypes. `stability` means little unless it is above `null_stability`, which
+    one Gaussian reaches. `associations` sets the clusters against site, motion and the phenotype."""
+
+    clusters: int
+    finding: str
+    sizes: list[int]
+    candidates: list[dict[str, int | float]]
+    stability: float | None
+    null_stability: float | None
+    associations: list[dict[str, Any]]
+
+
+@dataclass
+class ClusterAnswer(Subtypes):
+    subjects: list[Member]
+
+
+@dataclass
+class SiteAnswer(FromModel):
+    """`shrinkage` is the share of the site's difference that its offset keeps, in each feature space."""
+
+    site: str
+    subjects: int
+    shrinkage: list[float]
+    replaced: bool
+
+
+@dataclass
+class SiteList:
+    model: str
+    stored: list[str]
+    trained: list[str]
+
+
+@dataclass
+class ReadAnswer:
+    """A request for the routes that score, as it stands. null is missing or unknown."""
+
+    ids: list[str]
+    read_as: list[str]
+    flags: list[list[str]]
+    sites: list[str | None]
+    labels: list[int | None]
+    n_timepoints: list[float | None]
+    mean_fd: list[float | None]
+    phenotype: dict[str, list[float | str | None]]
+    unreadable: list[dict[str, str]]
+    rows_without_subject: list[str]
+    subjects_without_row: list[str]
+    vectors: list[list[float | None]]
+    values: Values = "z"
+    order: Order = "upper"
