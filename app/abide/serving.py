@@ -14,7 +14,7 @@ from app.abide.requests import ReadOptions, ReportOptions
 from app.http.gate import Memory
 from app.http.requests import read_body, unless_gone
 from app.settings import Settings
-from app.store.database import Shelf
+from app.store.shelf import Shelf
 from app.workers import Workers
 from cortexserve.errors import ConflictError, LimitError, NotFoundError, OverloadedError
 from cortexserve.wire import limits

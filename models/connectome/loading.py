@@ -29,7 +29,6 @@ def from_checkpoint(
     checkpoint: Checkpoint, source: str | Path, device: str | torch.device
 ) -> ConnectomeModel:
     """`source` names the checkpoint in errors."""
-    device = choose_device(str(device))
     config, tensors = checkpoint.config, checkpoint.tensors
     kind = KINDS.get(str(config.get("model")))
     if kind is None:
@@ -37,8 +36,11 @@ def from_checkpoint(
             f"{source} holds a {config.get('model')!r} model. A connectome model is networks, or a "
             f"checkpoint of {' or '.join(KINDS)} from python -m training.abide."
         )
+    chosen = choose_device(str(device) if kind is CortexModel else "cpu")
     try:
-        model = kind.from_state(atlas_for(config["parcels"]), config, tensors, device)
+        model = kind.from_state(atlas_for(config["parcels"]), config, tensors, chosen)
+        if model.centre.shape[1] != model.atlas.n_edges:
+            raise ValueError("the weights and the atlas differ in size")
         model.reference = _group(tensors, "reference.") or None
         for number, name in enumerate(config["sites"]):
             model.sites[name] = _group(tensors, f"sites.{number}.")

@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose
 
 from cortexserve import ConflictError, CortexServeError, InputError, LimitError
 from cortexserve.atlas import to_matrices, to_vectors
-from cortexserve.client import cohorts, connectomes
 from cortexserve.simulate.cohorts import simulate_cohort
+from cortexserve.wire import limits
 from tests.support.client import KEY, shared_service
 
 COHORT = simulate_cohort(24, 2)
@@ -44,7 +44,7 @@ def test_qc_finds_duplicates_though_reconstructions_come_in_parts(client, monkey
     cohort = COHORT.take([*range(12), 0])
     facts = {"mean_fd": cohort.mean_fd.tolist(), "sites": cohort.sites, "reconstruction": True}
     answer = by_json("qc", vectors=cohort.vectors.tolist(), **facts)
-    monkeypatch.setattr(connectomes, "RECONSTRUCTIONS", 5)
+    monkeypatch.setattr(limits, "RECONSTRUCTIONS", 5)
     result = client.qc(cohort, reconstruction=True)
     assert result.duplicates == [[0, 12]] and result.motion == pytest.approx(answer["motion"])
     assert_allclose(result.reconstruction, [one["reconstruction"] for one in answer["subjects"]], atol=1e-5)
@@ -54,7 +54,7 @@ def test_a_cohort_past_the_limit_goes_in_batches_and_says_so(client, monkeypatch
     cohort = COHORT.take([0, 1, 2, 3, 4, 4, 0])
     whole = client.embed(cohort)
     assert not caplog.text
-    monkeypatch.setattr(cohorts, "MOST_SUBJECTS", 4)
+    monkeypatch.setattr(limits, "SUBJECTS", 4)
     result = client.embed(cohort)
     assert_allclose(result.embeddings, whole.embeddings, atol=1e-5)
     assert not result.checked_together and "duplicates are found only within a batch" in caplog.text

@@ -1,15 +1,18 @@
 """A full disk, a database that is down or frozen, and shutting down."""
 
+import http.client
 import json
 import os
 import resource
 import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
@@ -92,6 +95,8 @@ def test_on_a_full_disk_calibrating_fails_clearly_and_streams_go_on(tmp_path):
             assert refusal(answer) == (503, "store_unavailable") and "had no effect" in answer.text
         assert is_close(decoded(client, "running", SPIKES[20:40], 20), expected[20:])
         assert is_close(decoded(client, "later", SPIKES[:40], 0), expected)
+        for worker in workers(server):
+            cap(worker, resource.RLIMIT_FSIZE, 1000)
         upload = client.post("/abide/embed", files={"files": ("scans.npy", pack_npy(COHORT))})
         assert refusal(upload) == (503, "unavailable")
         cap(server.process, resource.RLIMIT_FSIZE, None)
@@ -104,6 +109,62 @@ def test_on_a_full_disk_calibrating_fails_clearly_and_streams_go_on(tmp_path):
 
 def use_scratch(folder):
     tempfile.tempdir = str(folder)
+
+
+def workers(server):
+    """They are the children of the server's fork server."""
+    return [worker for child in psutil.Process(server.process.pid).children() for worker in child.children()]
+
+
+def hold_an_upload(server, folder):
+    """Send an upload, and stop its worker while the files are on disk. Returns the socket and that worker."""
+    (worker,) = workers(server)
+    files = [("files", (f"sub-{number}.npy", pack_npy(COHORT[0]))) for number in range(1000)]
+    request = httpx.Request("POST", f"{server.url}/abide/qc", files=files)
+    caller = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+    caller.request("POST", "/abide/qc", request.read(), dict(request.headers))
+    wait_until(lambda: any(names for _, _, names in os.walk(folder) if "sub-0.npy" in names))
+    worker.suspend()
+    return caller, worker
+
+
+def uploads(folder):
+    return list(folder.glob("cortexserve-upload-*"))
+
+
+def test_a_killed_worker_costs_its_request_a_503_and_no_stream_notices(tmp_path):
+    expected = offline(SPIKES[:30])
+    with forked(tmp_path, prepare=partial(use_scratch, tmp_path)) as server:
+        calibrated(server.client, "s")
+        caller, worker = hold_an_upload(server, tmp_path)
+        assert is_close(decoded(server.client, "s", SPIKES[:10], 0), expected[:10])
+        worker.kill()
+        assert is_close(decoded(server.client, "s", SPIKES[10:20], 10), expected[10:20])
+        with closing(caller), caller.getresponse() as answer:
+            assert (answer.status, json.load(answer)["code"]) == (503, "worker_lost")
+        assert not uploads(tmp_path)
+        assert server.client.post("/abide/embed", content=pack_npy(COHORT)).status_code == 200
+        assert is_close(decoded(server.client, "s", SPIKES[20:30], 20), expected[20:])
+
+
+def test_a_caller_that_leaves_ends_its_work_and_its_upload(tmp_path):
+    with forked(tmp_path, prepare=partial(use_scratch, tmp_path)) as server:
+        caller, worker = hold_an_upload(server, tmp_path)
+        caller.close()
+        wait_until(lambda: not worker.is_running() and not uploads(tmp_path))
+        assert server.client.post("/abide/embed", content=pack_npy(COHORT)).status_code == 200
+
+
+def test_a_start_removes_a_killed_services_upload_and_not_a_running_ones(tmp_path):
+    start = partial(forked, tmp_path, prepare=partial(use_scratch, tmp_path))
+    with start() as first:
+        caller, worker = hold_an_upload(first, tmp_path)
+        with closing(caller), start():
+            first.process.kill()
+            worker.kill()
+            assert list(tmp_path.rglob("sub-0.npy"))
+    with start():
+        assert not uploads(tmp_path)
 
 
 def test_no_spike_connectome_or_subject_id_is_left_on_disk(tmp_path):

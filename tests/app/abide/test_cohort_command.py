@@ -200,7 +200,7 @@ def test_a_checkpoint_flags_a_new_site_once_or_estimates_it(tmp_path, checkpoint
 def test_one_subject_and_earlier_results(tmp_path, unseen, monkeypatch):
     (tmp_path / "a.csv").write_bytes(as_csv(r_matrix(unseen.vectors[0]) - np.eye(100)))
     out = tmp_path / "out"
-    with pytest.raises(InputError, match="a.csv: The diagonal") as refused:
+    with pytest.raises(InputError, match="csv: The diagonal") as refused:
         run(tmp_path, "--out", out)
     assert refused.value.worded(as_flag).endswith("--values r or --values z.")
     assert json.loads(run(tmp_path, "--out", out, "--values", "r", "--json"))["model"] == "networks"

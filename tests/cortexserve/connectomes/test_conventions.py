@@ -106,7 +106,7 @@ def test_what_fits_no_order_is_flagged_and_left(spoil):
 def test_an_ambiguous_order_is_refused_until_told():
     orders = in_four_orders(true_z()[None])
     blend = (orders[0][0] + orders[1][0]) / 2
-    with pytest.raises(InputError, match="order=upper"):
+    with pytest.raises(InputError, match="order='upper'"):
         one(vectors=blend)
     assert one(vectors=blend, order="lower").flags == [[]]
 

@@ -189,7 +189,7 @@ def test_missing_parcels_keep_their_place(tmp_path, form, lost):
         (lambda path: with_text(write_table(path, r_matrix()), change=lambda text: text[:-300]), "Line 100"),
         (lambda path: write_table(path, r_matrix() + np.triu(np.full((100, 100), 0.1), 1)), "not symmetric"),
         (lambda path: write_table(path, np.random.default_rng(0).normal(size=(100, 100))), "not symmetric"),
-        (lambda path: write_table(path, r_matrix() - np.eye(100)), "values=r"),
+        (lambda path: write_table(path, r_matrix() - np.eye(100)), "values='r'"),
         (lambda path: write_table(path, r_matrix()[:98, :98]), "98 × 98"),
         (lambda path: write_table(path, np.hstack([series_of(0, 100), series_of(1, 100)])), "100 × 200"),
         (lambda path: path.write_text("a,b\n1,2\n", "utf-16"), "UTF-8"),

@@ -123,7 +123,7 @@ def test_a_failed_download_is_tried_once(tmp_path, atlas, monkeypatch):
     monkeypatch.setattr(datasets, "fetch_atlas_schaefer_2018", offline)
     for name in "ab":
         write_bold(tmp_path / f"{name}.nii", atlas, series_of(length=40))
-    with pytest.raises(UnavailableError, match="--atlas-image"):
+    with pytest.raises(UnavailableError, match="atlas_image=FILE"):
         read_connectomes(tmp_path)
     assert len(calls) == 1
     assert len(read_cohort(tmp_path, atlas_image=atlas)) == 2
