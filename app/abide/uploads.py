@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ def parse_form(content_type: str, body: bytes) -> Upload:
 def read_upload(upload: Upload, folder: Path, atlas: Atlas, options: ReadOptions, strict: bool) -> Files:
     """With `strict`, an unreadable file is an error. Otherwise it is listed under the name it came with."""
     try:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             return _read(upload, Path(scratch), atlas, options, strict)
     except OSError as error:
         raise no_room(error) from None
@@ -113,6 +114,9 @@ def _save(file: UploadFile, scratch: Path, folder: str, number: int) -> Path:
     name = re.sub(r"[\x00-\x1f\x7f:]", "_", file.filename or "")
     parts = [part for part in re.split(r"[/\\]", name) if part.strip(". ")][-DEEPEST:] or ["unnamed"]
     parts = [part.encode(errors="replace")[-LONGEST_NAME:].decode(errors="ignore") for part in parts]
+    if sys.platform == "win32":
+        parts = [re.sub(r'[<>"|?*]|[. ]$', "_", part) for part in parts]
+        parts = ["_" * Path(part).is_reserved() + part for part in parts]
     path = scratch.joinpath(folder, *parts)
     if extension(path) in TABLES and (file.size or 0) > limits.TABLE_BYTES:
         raise LimitError(f"A table holds at most {limits.TABLE_BYTES // limits.MIB} MiB: save it as .npy.")

@@ -60,11 +60,12 @@ def explain(
         remove_offsets(features, cohort.sites[rows], known)
         attributions, changes = _integrate(model, features, steps)
         by_edge = attributions.sum(axis=1)
-        signed += by_edge.sum(axis=0) / count
-        absolute += np.abs(by_edge).sum(axis=0) / count
+        signed += by_edge.sum(axis=0)
+        absolute += np.abs(by_edge).sum(axis=0)
         direction += (attributions * (features - model.centre)).sum(axis=(0, 1))
-        change += float(changes.sum()) / count
+        change += float(changes.sum())
         error = max(error, float(np.abs(by_edge.sum(axis=1) - changes).max()))
+    signed, absolute = signed / count, absolute / count
     ends = np.column_stack(edge_parcels(atlas.n_parcels))
     edges = [
         {
@@ -77,7 +78,7 @@ def explain(
         }
         for edge in np.argsort(-absolute)[:top]
     ]
-    return Explanation(count, edges, change, error, signed, absolute)
+    return Explanation(count, edges, change / count, error, signed, absolute)
 
 
 @torch.inference_mode(False)

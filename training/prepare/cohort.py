@@ -17,7 +17,7 @@ from cortexserve.connectomes.phenotype import (
     read_phenotype,
 )
 from cortexserve.connectomes.reader import read_connectomes
-from cortexserve.errors import InputError, UnavailableError
+from cortexserve.errors import InputError, UnavailableError, as_flag
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
             progress=lambda done, total: bar.update(task, completed=done, total=total),
             exclude=[path for path in (arguments.phenotype, arguments.atlas_image) if path],
             strict=arguments.strict,
+            spell=as_flag,
         )
     lines = [f"Not read: {path}: {reason}" for path, reason in unreadable]
     if table:

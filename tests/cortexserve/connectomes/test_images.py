@@ -1,4 +1,3 @@
-import argparse
 from types import SimpleNamespace
 
 import nibabel
@@ -19,7 +18,7 @@ from tests.support.connectome_files import (
     write_table,
     z_of,
 )
-from training.prepare import cohort as prepare_cohort
+from training.prepare.command import main
 
 MOTION = ["trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z"]
 
@@ -149,11 +148,7 @@ def test_the_real_atlas_and_confounds_on_a_coarser_grid(tmp_path, real_data):
 
 
 def prepare(*words):
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--data", nargs="+")
-    parser.add_argument("--out")
-    prepare_cohort.add_arguments(parser)
-    prepare_cohort.run(parser.parse_args([str(word) for word in words]))
+    main([str(word) for word in words])
 
 
 def test_prepare_builds_a_cohort_and_says_what_it_left_out(tmp_path, capsys):
