@@ -1,4 +1,4 @@
-"""What the tuned paths share: the check that admits one, the GPU's limits, and CUDA graphs."""
+"""What the tuned paths share: the check that admits one, the device's limits, oneDNN and CUDA graphs."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -82,6 +82,14 @@ def require_agreement(found: Sequence[Tensor], expected: Sequence[Tensor], toler
 def reason(error: Exception) -> str:
     text = str(error) if isinstance(error, PathError) else f"{type(error).__name__}: {error}"
     return " ".join(text.split())[:300]
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+    """`functional.linear` on a CPU, and the exact GELU if asked for, in the oneDNN that torch includes.
+
+    torch's own float32 products go through MKL, which has under half this speed on AMD's processors.
+    """
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "gelu" if gelu else "none", [], "none")
 
 
 def require_triton(device: torch.device) -> None:

@@ -115,7 +115,7 @@ def test_a_gpu_that_cannot_run_the_kernels_gets_torchs_half_precision(monkeypatc
     assert choice.name == "float16" and reason in choice.fallbacks["triton"]
 
 
-@pytest.mark.parametrize(("path", "tolerance"), [("float16", HALF), ("plain", 1e-6)])
+@pytest.mark.parametrize(("path", "tolerance"), [("onednn", SINGLE), ("float16", HALF), ("plain", 1e-6)])
 def test_cortex_serves_by_the_first_path_that_agrees(monkeypatch, path, tolerance):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     if path == "plain":
@@ -123,10 +123,11 @@ def test_cortex_serves_by_the_first_path_that_agrees(monkeypatch, path, toleranc
     torch.manual_seed(0)
     network = Cortex(CortexConfig(stem=8, layers=1, feedforward=8, reconstructor=8)).eval()
     model, edges = CortexModel(atlas_for(100), np.zeros((1, 4950), np.float32), network), torch.randn(2, 4950)
-    model.tune()
+    model.tune(gpu=path != "onednn")
     described = model.describe()
-    assert described["path"] == path and "Ampere" in described["fallbacks"]["triton"]
-    assert ("differs" in described["fallbacks"].get("float16", "")) == (described["precision"] == "float32")
+    assert (described["path"], described["precision"]) == (path, path if path == "float16" else "float32")
+    assert ("Ampere" in described["fallbacks"].get("triton", "")) == (path != "onednn")
+    assert ("differs" in described["fallbacks"].get("float16", "")) == (path == "plain")
     expected = network(edges)[0].detach().numpy()
     error = np.linalg.norm(model.run(edges[:, None].numpy()).embeddings - expected)
     assert error < tolerance * np.linalg.norm(expected)

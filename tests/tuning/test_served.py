@@ -25,7 +25,7 @@ fast.shared_memory = lambda device: 49_152
 
 
 def serve_and_compare(folder, recording, sizes, device, broken, bins=12):
-    """Returns what /models says of the decoder, and the served EMG's relative error against the plain pass."""
+    """What /models says of the decoder, and the served EMG's relative error against the plain pass."""
     layout = Layout(recording.spikes.shape[1], recording.muscles, recording.bin_size_s)
     model = tiny_model("cortexfm", layout, sizes, noise=0.03)
     model.save(folder / "weights", {}, "# A test model")

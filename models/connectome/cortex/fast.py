@@ -1,4 +1,4 @@
-"""Cortex's forward pass for serving on a GPU. `Cortex.forward` is its oracle."""
+"""Cortex's forward pass for serving. `Cortex.forward` is its oracle."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from models.connectome.cortex.network import Cortex
+from models.tuning import onednn_linear
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
@@ -35,6 +36,7 @@ class FastCortex:
         expansion: Any = network.stem[-1]
         self._expansion = expansion.weight.detach().to(dtype), expansion.bias.detach().to(dtype)
         self._add_and_normalise, self._attend = add_and_normalise, attend
+        self._linear = onednn_linear if dtype == torch.float32 and network.positions.is_cpu else linear
         if triton:
             from models.connectome.cortex import kernels
 
@@ -59,19 +61,22 @@ class FastCortex:
         network, config = self._network, self._network.config
         stream = network.positions[0].repeat(len(edges), 1)
         stem = network.stem[:-1](edges).to(self._dtype)
-        branch = functional.linear(stem, *self._expansion).view_as(stream)
+        branch = self._linear(stem, *self._expansion).view_as(stream)
         for layer in self._layers:
             normal = self._add_and_normalise(stream, branch, layer.attention_norm)
-            attended = self._attend(
-                functional.linear(normal, *layer.attention_in), config.tokens, config.heads
-            )
-            branch = functional.linear(attended, *layer.attention_out)
+            attended = self._attend(self._linear(normal, *layer.attention_in), config.tokens, config.heads)
+            branch = self._linear(attended, *layer.attention_out)
             normal = self._add_and_normalise(stream, branch, layer.feedforward_norm)
             # The GELU runs inside the product, which spares a pass over the widest tensor.
-            weight, bias = layer.feedforward_in
-            hidden = torch._addmm_activation(bias, normal, weight.T, use_gelu=True)
-            branch = functional.linear(hidden, *layer.feedforward_out)
-        return network.read_out(stream.add_(branch.nan_to_num_()).unflatten(0, (len(edges), -1)))
+            hidden = self._linear(normal, *layer.feedforward_in, gelu=True)
+            branch = self._linear(hidden, *layer.feedforward_out)
+        return network.read_out(stream.add_(branch.nan_to_num_()).unflatten(0, (-1, config.tokens)))
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor, gelu: bool = False) -> Tensor:
+    if gelu:
+        return torch._addmm_activation(bias, rows, weight.T, use_gelu=True)
+    return functional.linear(rows, weight, bias)
 
 
 def add_and_normalise(stream: Tensor, branch: Tensor, norm: tuple[Tensor, Tensor]) -> Tensor:
@@ -86,4 +91,4 @@ def add_and_normalise(stream: Tensor, branch: Tensor, norm: tuple[Tensor, Tensor
 def attend(packed: Tensor, tokens: int, heads: int) -> Tensor:
     """Attention within each subject's tokens, from q, k and v side by side (rows, 3 × width)."""
     query, key, value = packed.unflatten(1, (3, heads, -1)).unflatten(0, (-1, tokens)).permute(2, 0, 3, 1, 4)
-    return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(len(packed), -1)
+    return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2).flatten(0, 1)

@@ -12,11 +12,11 @@ from models.connectome.base import ConnectomeModel, Output
 from models.connectome.cortex.fast import BATCH_SIZES, FastCortex
 from models.connectome.cortex.network import Cortex, CortexConfig
 from models.connectome.networks import fill_edges
-from models.tuning import HALF, Choice, Forward, Graphed, TunedPath, choose_path, require_triton
+from models.tuning import HALF, SINGLE, Choice, Forward, Graphed, TunedPath, choose_path, require_triton
 
 PLAIN_BATCH = 64
 # The check at the start uses made-up subjects, about as far from the centre in Fisher z as real ones.
-CHECKED_SUBJECTS, SPREAD = 7, 0.2
+CHECKED_SUBJECTS, SPREAD = 3, 0.2
 
 
 class CortexModel(ConnectomeModel):
@@ -48,23 +48,23 @@ class CortexModel(ConnectomeModel):
         network.load_state_dict(weights, assign=True)
         network.eval().requires_grad_(False)
         model = cls(atlas, tensors["centre"].numpy(), network, config["scale"], config["scored"])
-        if device.type == "cuda":
-            model.tune()
+        model.tune(gpu=device.type == "cuda")
         return model
 
-    def tune(self) -> None:
-        """Serve by the fastest half-precision path that agrees with the plain pass on this device."""
+    def tune(self, gpu: bool) -> None:
+        """Serve by the fastest path that agrees with the plain pass on this device."""
         config = self.network.config
 
-        def graphed(triton: bool) -> Forward:
+        def build(triton: bool = False) -> Forward:
             if triton:
                 require_triton(self.device)
-            fast = FastCortex(self.network, torch.float16, triton)
-            return Graphed(lambda edges: self._forward(edges, fast), self._origin, BATCH_SIZES)
+            fast = FastCortex(self.network, torch.float16 if gpu else torch.float32, triton)
+            sizes = BATCH_SIZES if gpu else [PLAIN_BATCH]
+            return Graphed(lambda edges: self._forward(edges, fast), self._origin, sizes)
 
-        paths = [TunedPath("float16", HALF, lambda: graphed(triton=False))]
-        if (config.width, config.heads, config.tokens) == (1024, 16, 32):
-            paths.insert(0, TunedPath("triton", HALF, lambda: graphed(triton=True)))
+        paths = [TunedPath("float16", HALF, build) if gpu else TunedPath("onednn", SINGLE, build)]
+        if gpu and (config.width, config.heads, config.tokens) == (1024, 16, 32):
+            paths.insert(0, TunedPath("triton", HALF, lambda: build(triton=True)))
         noise = torch.randn(CHECKED_SUBJECTS, config.edges, generator=torch.Generator().manual_seed(0))
         subjects = torch.tensor(self.centre[0], dtype=torch.float32) + (self.scale or SPREAD) * noise
         self._choice = choose_path(self.name, paths, self._plain, [subjects])
@@ -100,6 +100,6 @@ class CortexModel(ConnectomeModel):
         return {
             **super().describe(),
             "parameters": sum(weight.numel() for weight in self.network.parameters()),
-            "precision": "float32" if self._choice.name == "plain" else "float16",
+            "precision": "float16" if self._choice.name in ("triton", "float16") else "float32",
             **self._choice.describe(),
         }

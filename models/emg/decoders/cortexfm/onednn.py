@@ -1,6 +1,5 @@
-"""`Shortcut` on a CPU, with every large product in oneDNN, which torch includes.
+"""`Shortcut` on a CPU, with every large product in oneDNN.
 
-torch's own float32 products go through MKL, which runs at under half of oneDNN's speed on AMD's processors.
 Windows are taken one at a time, so that a bin's result does not depend on the batch that it came in.
 """
 
@@ -13,14 +12,10 @@ from torch.nn import functional
 
 from models.emg.decoders.cortexfm.network import Layer
 from models.emg.decoders.cortexfm.shortcut import Shortcut
+from models.tuning import onednn_linear
 
-# One head's scores for this many pairs of tokens stay in the cache between its three passes.
+# This many scores stay in the cache between their passes. Smaller blocks lose more to calls than they gain.
 SCORES_AT_ONCE = 2**21
-
-
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
-    """`functional.linear`, and the exact GELU if asked for."""
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "gelu" if gelu else "none", [], "none")
 
 
 def _packed(weight: Tensor, bias: Tensor, norm: nn.LayerNorm | None = None) -> tuple[Tensor, Tensor]:
@@ -48,7 +43,7 @@ class _Weights(NamedTuple):
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attention on (heads, tokens, head width), with one pass over the scores in place of a softmax's three.
+    """Attention on (heads, tokens, head width), in fewer passes over the scores than a softmax takes.
 
     Taking their mean from the keys leaves the shares as they are, and gives each row of scores a mean of 0.
     So its exponentials cannot all vanish, and no maximum is needed unless they overflow.
@@ -60,9 +55,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     for head, values in enumerate(value.contiguous()):
         for first in range(0, query.shape[1], rows):
             block = head, slice(first, first + rows)
-            shares = _product(queries[block], keys[head]).exp2_()
+            shares = onednn_linear(queries[block], keys[head]).exp2_()
             torch.sum(shares, 1, out=mass[block])
-            total[block] = _product(shares, values.T)
+            total[block] = onednn_linear(shares, values.T)
             del shares  # the next block then gets the same memory, and no fresh pages
     if not mass.max() < 1e30:
         return functional.scaled_dot_product_attention(query[None], key[None], value[None])[0]
@@ -87,10 +82,10 @@ class OneDnn:
             if layer is self._layers[0]:
                 attended = self._shortcut.attend_first(spikes)[0, :, wanted]
             else:
-                packed = _product(functional.layer_norm(tokens, [sizes.width]), *layer.project)
+                packed = onednn_linear(functional.layer_norm(tokens, [sizes.width]), *layer.project)
                 query, key, value = packed.unflatten(1, (3, sizes.heads, -1)).permute(1, 2, 0, 3)
                 attended = attend(query[:, wanted], key, value)
-            tokens = _product(attended.transpose(0, 1).flatten(1), *layer.out).add_(tokens[wanted])
-            hidden = _product(functional.layer_norm(tokens, [sizes.width]), *layer.up, gelu=True)
-            tokens += _product(hidden, *layer.down)
+            tokens = onednn_linear(attended.transpose(0, 1).flatten(1), *layer.out).add_(tokens[wanted])
+            hidden = onednn_linear(functional.layer_norm(tokens, [sizes.width]), *layer.up, gelu=True)
+            tokens += onednn_linear(hidden, *layer.down)
         return network.read(network.backbone.norm(tokens[None]))
