@@ -83,6 +83,7 @@ def test_a_working_gpu_is_chosen_by_text_or_by_device(machine):
     ],
 )
 @pytest.mark.posix
+@pytest.mark.posix
 def test_the_first_gpu_is_read_from_nvidia_smi(tmp_path, monkeypatch, script, expected):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert devices._installed_gpu() == ""
