@@ -45,15 +45,17 @@ def choose_path(model: str, paths: Sequence[TunedPath], plain: Forward, batches:
 
     Nothing is timed, so a machine makes the same choice at every start.
     """
-    with torch.inference_mode():
-        expected = [plain(batch) for batch in batches] if paths else []
+
+    @torch.inference_mode()
+    def outputs(forward: Forward) -> list[Tensor]:
+        return [torch.cat(parts) for parts in zip(*map(forward, batches), strict=True)]
+
+    expected = outputs(plain)
     fallbacks: dict[str, str] = {}
     for path in paths:
         try:
             forward = path.build()
-            with torch.inference_mode():
-                for batch, outputs in zip(batches, expected, strict=True):
-                    require_agreement(forward(batch), outputs, path.tolerance)
+            require_agreement(outputs(forward), expected, path.tolerance)
         except Exception as error:  # compilers and drivers raise errors of every class
             forward, fallbacks[path.name] = plain, reason(error)
             logger.warning("%s cannot use its %s path. %s", model, path.name, fallbacks[path.name])

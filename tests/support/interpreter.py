@@ -16,6 +16,7 @@ from models.emg.decoder import Layout
 from models.emg.decoders.cortexfm.fused import BLOCKS, Fused
 from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
 from models.emg.decoders.cortexfm.shortcut import Shortcut
+from models.tuning import SMALLEST_NORM
 
 #: Units, muscles, layers and batch. A batch of 1 and a larger one have different block sizes.
 EACH_CONFIGURATION = [(41, 1, 3, 1), (16, 2, 2, 2)]
@@ -48,7 +49,9 @@ def disturbed(network, noise):
 
 
 def errors(found, expected):
-    return [float((ours - plain).norm() / plain.norm()) for ours, plain in zip(found, expected, strict=True)]
+    """One muscle's output for one window is a single number, which may be near zero."""
+    pairs = zip(found, expected, strict=True)
+    return [float((ours - plain).norm() / plain.norm().clamp(min=SMALLEST_NORM)) for ours, plain in pairs]
 
 
 def cortexfm(blocks, units, muscles, layers, batch):
