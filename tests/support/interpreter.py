@@ -16,7 +16,6 @@ from models.emg.decoder import Layout
 from models.emg.decoders.cortexfm.fused import BLOCKS, Fused
 from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
 from models.emg.decoders.cortexfm.shortcut import Shortcut
-from models.tuning import SMALLEST_NORM
 
 #: Units, muscles, layers and batch. A batch of 1 and a larger one have different block sizes.
 EACH_CONFIGURATION = [(41, 1, 3, 1), (16, 2, 2, 2)]
@@ -49,15 +48,14 @@ def disturbed(network, noise):
 
 
 def errors(found, expected):
-    """One muscle's output for one window is a single number, which may be near zero."""
-    pairs = zip(found, expected, strict=True)
-    return [float((ours - plain).norm() / plain.norm().clamp(min=SMALLEST_NORM)) for ours, plain in pairs]
+    return [float((ours - plain).norm() / plain.norm()) for ours, plain in zip(found, expected, strict=True)]
 
 
 def cortexfm(blocks, units, muscles, layers, batch):
     layout = Layout(units, tuple(map(str, range(muscles))), 0.02)
     network = disturbed(CortexFM(layout, CortexFMSizes(layers=layers)), 0.05)
     network.emg_tokenizer.muscles *= 20  # so that a muscle in the wrong place shows
+    network.emg_head[3].bias += 2  # a lone output near zero would have no meaningful relative error
     windows = torch.randn(batch, 64, units)
     fused = Fused(Shortcut(network), batch, blocks)
     (found,) = fused(windows)
