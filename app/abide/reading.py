@@ -26,22 +26,24 @@ LARGEST_VALUE = 1e6
 class Sent:
     """A request as the service took it in. `query` holds the options that it named, of the route's `kind`.
 
-    It may hold `most` subjects. An upload comes with a `folder` for its files.
+    Only the worker joins its body's `pieces`. It may hold `most` subjects. An upload comes with a
+    `folder` for its files.
     """
 
     kind: type[ReadOptions]
     query: dict[str, Any]
     content_type: str
-    body: bytes
+    pieces: list[bytes]
     most: int
     folder: Path | None
 
 
-def read_request(sent: Sent, atlas: Atlas) -> tuple[Any, Files]:
-    """The options, as the route's JSON body if it has one, and the connectomes in the cohort's convention."""
-    kind = BODIES.get(sent.kind)
+def read_request(sent: Sent, atlas: Atlas) -> tuple[Any, Files, bool]:
+    """The options, as the route's JSON body if it has one; the connectomes; and whether they came as .npy."""
+    kind, data = BODIES.get(sent.kind), b"".join(sent.pieces)
+    sent.pieces.clear()
     if sent.folder:
-        form = parse_form(sent.content_type, sent.body)
+        form = parse_form(sent.content_type, data)
         try:
             options = sent.kind.model_validate(sent.query | form.fields)
         except ValidationError as error:
@@ -49,22 +51,22 @@ def read_request(sent: Sent, atlas: Atlas) -> tuple[Any, Files]:
         files = read_upload(form, sent.folder, atlas, options, strict=kind is not None)
         check_count(len(files.cohort), sent.most)
         if kind is None:
-            return options, files
+            return options, files, False
         body, cohort = kind(**vars(options)), files.cohort
     elif kind is None:
         raise InputError("Send multipart/form-data with one or more files in the field `files`.")
-    elif is_npy(sent.body):
+    elif is_npy(data):
         body = kind(**sent.query)
-        cohort = _from_npy(unpack_npy(sent.body), body, atlas, sent.most)
+        cohort = _from_npy(unpack_npy(data), body, atlas, sent.most)
     else:
-        body = parse_json(sent.body, kind)
+        body = parse_json(data, kind)
         for name, value in sent.query.items():
             if getattr(body, name) not in (kind.model_fields[name].default, value):
                 raise InputError(f"The query and the body give different values of {name}: give one.")
             setattr(body, name, value)
         cohort = _from_json(body, atlas, sent.most)
         body.vectors = body.matrices = body.timeseries = None  # As Python's numbers, they take much room.
-    return body, Files(_with_facts(cohort, body))
+    return body, Files(_with_facts(cohort, body)), is_npy(data)
 
 
 def check_count(subjects: int, most: int) -> None:

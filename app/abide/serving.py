@@ -12,7 +12,7 @@ from app.abide.folders import remove_abandoned_uploads, upload_folder
 from app.abide.reading import Sent
 from app.abide.requests import ReadOptions, ReportOptions
 from app.http.gate import Memory
-from app.http.requests import read_body, unless_gone
+from app.http.requests import unless_gone
 from app.settings import Settings
 from app.store.shelf import Shelf
 from app.workers import Workers
@@ -21,6 +21,7 @@ from cortexserve.wire import limits
 
 # One for reports, one for large bodies, and one that is therefore free for short calls.
 WORKERS = 3
+PIECES_AT_ONCE = 8
 
 
 class Connectomes:
@@ -40,14 +41,24 @@ class Connectomes:
         if is_report and self._reports_open >= limits.REPORTS_AT_ONCE:
             raise OverloadedError("Other reports are being made: try again shortly.")
         self._reports_open += is_report
+        pieces: list[bytes] = []
         try:
-            body, content_type = await read_body(request), request.headers.get("content-type", "")
+            async for piece in request.stream():
+                pieces.append(piece)
+            content_type, is_large = (
+                request.headers.get("content-type", ""),
+                sum(map(len, pieces)) > limits.MIB,
+            )
             query = options.model_dump(include=set(request.query_params))
-            sent = Sent(type(options), query, content_type, body, most or limits.SUBJECTS, None)
-            turn = self._report_turn if is_report else self._large_turn if len(body) > limits.MIB else None
+            sent = Sent(type(options), query, content_type, pieces, most or limits.SUBJECTS, None)
+            turn = self._report_turn if is_report else self._large_turn if is_large else None
             return await unless_gone(request, self._run(work, sent, turn))
         finally:
             self._reports_open -= is_report
+            # Freeing a large body at once would stop the event loop for 10 ms.
+            while len(pieces) > PIECES_AT_ONCE:
+                del pieces[-PIECES_AT_ONCE:]
+                await asyncio.sleep(0)
 
     async def _run(self, work: worker.Work, sent: Sent, turn: asyncio.Lock | None) -> Any:
         is_upload = sent.content_type.lower().startswith("multipart/form-data")

@@ -15,7 +15,6 @@ from threadpoolctl import threadpool_limits
 from app.abide.folders import no_room
 from app.abide.reading import Sent, read_request
 from cortexserve.cohort import Files
-from cortexserve.wire.frames import is_npy
 from models.checkpoints import Checkpoint, load_checkpoint
 from models.connectome import ConnectomeModel, load_connectome_model
 from models.connectome.base import Arrays
@@ -90,8 +89,7 @@ Work = Callable[[ConnectomeModel, Job[Any]], Any]
 
 def begin(model: ConnectomeModel, work: Work, sent: Sent) -> Any:
     """The result of `work`, or `Paused`."""
-    job = Job(*read_request(sent, model.atlas), is_npy(sent.body))
-    sent.body = b""
+    job = Job(*read_request(sent, model.atlas))
     try:
         return work(model, job)
     except _SitesNeededError as needed:
