@@ -118,7 +118,7 @@ def workers(server):
 
 def hold_an_upload(server, folder):
     """Send an upload, and stop its worker while the files are on disk. Returns the socket and that worker."""
-    (worker,) = workers(server)
+    worker = max(workers(server), key=lambda one: (one.create_time(), one.pid))  # decoding's starts first
     files = [("files", (f"sub-{number}.npy", pack_npy(COHORT[0]))) for number in range(1000)]
     request = httpx.Request("POST", f"{server.url}/abide/qc", files=files)
     caller = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
