@@ -43,7 +43,7 @@ def create_app(settings: Settings | None = None, service: Service | None = None)
         exception_handlers=HANDLERS,
         responses=REFUSALS,
     )
-    for routes in (calibrate, decode, websocket, sessions, abide, operations, console):
+    for routes in (decode, calibrate, websocket, sessions, abide, operations, console):
         app.include_router(routes.router)
     app.add_middleware(Gate)
     add_examples(

@@ -29,10 +29,10 @@ class DecoderMetrics:
         for arrival in arrivals:
             self._queue.observe(began - arrival)
 
-    def count_bins(self, bins: int, late: bool, missed: int) -> None:
+    def count_bins(self, bins: int, late: int, missed: int) -> None:
         self._bins.inc(bins)
         if late:
-            self._late.inc(bins)
+            self._late.inc(late)
         if missed:
             self._missed.inc(missed)
 

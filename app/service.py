@@ -16,6 +16,7 @@ from app import metrics
 from app.abide.serving import Connectomes
 from app.decoding.bulk import start_workers
 from app.decoding.calibrations import Calibrations
+from app.decoding.express import Express
 from app.decoding.runner import Runner
 from app.decoding.sessions import Sessions
 from app.http.gate import Memory
@@ -47,6 +48,7 @@ class Service:
         runners = {name: Runner(decoder, settings.max_lag_s) for name, decoder in decoders.items()}
         workers = start_workers(decoders, self.memory.require_room)
         self.sessions = Sessions(runners, Calibrations(self.store.calibrations, decoders), workers, settings)
+        self.express = Express(self.sessions)
         self.connectomes = Connectomes(settings, self.store.sites, self.memory)
 
     @asynccontextmanager

@@ -36,8 +36,8 @@ class Runner:
         self._trial = decoder.start(self._layout)[None], inputs, self._layout
         self._answered_at = -math.inf
         self.step_s = self._time_step()
-        on_loop = self.step_s < ON_LOOP_UNDER_S and decoder.description["device"] == "cpu"
-        self._device = None if on_loop else ThreadPoolExecutor(1, "decoder")
+        self.on_loop = self.step_s < ON_LOOP_UNDER_S and decoder.description["device"] == "cpu"
+        self._device = None if self.on_loop else ThreadPoolExecutor(1, "decoder")
         self._live_bins = min(LIVE_BINS, decoder.slice_bins)
         room = max(MIN_ROOM, round(max_lag_s / self.step_s))
         self._batcher = Batcher(
@@ -48,16 +48,15 @@ class Runner:
         """Take a few bins through the decoder, in a batch with whatever other sessions' are waiting."""
         if len(spikes) > self._live_bins:
             return self._in_slices(calibration, hidden, spikes)
-        layout = calibration.layout
-        kind = layout.units, len(layout.muscles), layout.bin_size_s, len(spikes)
+        kind = calibration.layout.shape, len(spikes)
         return self._batcher.submit((calibration, hidden, spikes), kind, len(spikes))
 
     async def _in_slices(self, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Step:
-        outputs = []
+        parts = []
         for bins in slices(len(spikes), self._live_bins):
-            hidden, *output = await self.live(calibration, hidden, spikes[bins])
-            outputs.append(output)
-        return Step(hidden, *map(np.concatenate, zip(*outputs, strict=True)))
+            hidden, emg = await self.live(calibration, hidden, spikes[bins])
+            parts.append(emg)
+        return Step(hidden, np.concatenate(parts))
 
     async def is_ready(self) -> bool:
         """Whether the decoder has just answered, or else gets through a trial step in time."""

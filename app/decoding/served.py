@@ -21,10 +21,14 @@ class Recent:
         self._count = 0
 
     def add(self, spikes: np.ndarray, emg: np.ndarray) -> None:
-        kept = min(len(spikes), limits.RECENT_BINS)
-        rows = self._count % limits.RECENT_BINS if kept == 1 else self._rows(self._count, kept)
-        self._spikes[rows], self._emg[rows] = spikes[-kept:], emg[-kept:]
-        self._count += kept
+        if len(spikes) == 1:
+            row = self._count % limits.RECENT_BINS
+            self._spikes[row], self._emg[row] = spikes, emg
+            self._count += 1
+        else:
+            rows = self._rows(self._count, min(len(spikes), limits.RECENT_BINS))
+            self._spikes[rows], self._emg[rows] = spikes[-len(rows) :], emg[-len(rows) :]
+            self._count += len(rows)
 
     def last(self, bins: int) -> tuple[np.ndarray, np.ndarray]:
         bins = min(bins, self._count, limits.RECENT_BINS)
@@ -46,6 +50,11 @@ class Served:
     recent: Recent | None = None
     latency_s: float | None = None
     used_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def kind(self) -> tuple[str, int, int, float]:
+        """Sessions of one kind can share a batch."""
+        return self.session.decoder.name, *self.session.state.calibration.layout.shape
 
     def repeated(self, start: int | None, spikes: np.ndarray) -> Decoded | None:
         """The last answer, if this request is the last one again. A frame's counts come flat."""
@@ -70,12 +79,15 @@ class Served:
             expected=expected,
         )
 
-    def remember(self, start: int, spikes: np.ndarray, emg: np.ndarray, answer: Decoded | None) -> None:
-        """Note bins that the session has decoded. `emg` may be that of the last ones alone."""
-        self.session.next, self.used_at = start + len(spikes), time.monotonic()
+    def remember(
+        self, start: int, spikes: np.ndarray, emg: np.ndarray, answer: Decoded | None, latency_s: float
+    ) -> int:
+        """Note bins that the session has decoded, and give how many were late. `emg` may be its end alone."""
+        self.session.next, self.used_at, self.latency_s = start + len(spikes), time.monotonic(), latency_s
         self.last = (hash(spikes.tobytes()), answer) if answer else None
         self.recent = self.recent or Recent(spikes.shape[1], emg.shape[1])
         self.recent.add(spikes, emg)
+        return len(spikes) * (latency_s > len(spikes) * self.session.state.calibration.layout.bin_size_s)
 
     def view(self, recent: int = 0) -> SessionView:
         bins = None

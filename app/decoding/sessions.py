@@ -99,12 +99,19 @@ class Sessions:
                 answer = None
             if missed:
                 served.recent = None
-            served.remember(start, spikes, emg, answer)
+            late = served.remember(start, spikes, emg, answer, time.perf_counter() - began)
             self.here[name] = served
-        served.latency_s = time.perf_counter() - began
-        late = served.latency_s > len(spikes) * state.calibration.layout.bin_size_s
         runner.metrics.count_bins(len(spikes), late, missed)
         return written
+
+    def in_step(self, query: LiveQuery, start: int, counts: int) -> Served | None:
+        """The session, if `decode` would take this one bin as it is, at once and on the event loop."""
+        served = self.here.get(query.session_id)
+        if served is None or served.name in self._bins or self._may_be_outdated(served, start):
+            return None
+        session, decoder = served.session, served.session.decoder.name
+        fits = start == session.next and counts == session.state.calibration.width
+        return served if fits and query.decoder in (None, decoder) and self.runners[decoder].on_loop else None
 
     async def _begin(self, query: LiveQuery, served: Served | None, start: int | None) -> Served:
         """The session to decode in, with its stored calibration, if bins may begin or go on there."""

@@ -1,7 +1,6 @@
-"""uvicorn as `cortexserve serve` runs it, with bounded headers and a shutdown that finishes accepted work."""
+"""uvicorn as `cortexserve serve` runs it, with a shutdown that finishes accepted work."""
 
 import asyncio
-import json
 import os
 import socket
 import threading
@@ -10,14 +9,12 @@ from contextlib import suppress
 from types import FrameType
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from app.http.errors import counted
+from app.http.protocols import Frames, Http
 from app.logs import configure_logs
 from app.main import create_app
 from app.service import Service
 from app.settings import Settings
-from cortexserve.errors import InputError
 from cortexserve.wire import limits
 
 # Longer than clients and proxies keep an idle connection, so that it is never we who close one mid-request.
@@ -26,34 +23,6 @@ KEEP_ALIVE_S = 75
 DRAIN_S = 2
 # The process ends this long after that time, even if a thread is stuck on the device or the database.
 LAST_RESORT_S = 2
-HEADER_BYTES = limits.MIB
-
-
-class _Http(HttpToolsProtocol):
-    """uvicorn would collect headers without end, before the key is checked, and refuse in plain text."""
-
-    _header_bytes: int | None = 0  # None while a body is read
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
-            if self._header_bytes > HEADER_BYTES:
-                self.send_400_response("The headers are over the limit of 1 MiB.")
-
-    def on_message_begin(self) -> None:
-        self._header_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._header_bytes = None
-        super().on_headers_complete()
-
-    def send_400_response(self, msg: str) -> None:
-        body = json.dumps(counted(InputError(msg, "invalid_http")).as_json())
-        head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
-        self.transport.write(f"HTTP/1.1 400 Bad Request\r\n{head}\r\n\r\n{body}".encode())
-        self.transport.close()
 
 
 class _Server(uvicorn.Server):
@@ -86,7 +55,8 @@ def run_server(settings: Settings, host: str, port: int) -> None:
         host=host,
         port=port,
         workers=1,
-        http=_Http,
+        http=Http,
+        ws=Frames,
         log_config=None,
         access_log=False,
         server_header=False,

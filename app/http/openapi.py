@@ -20,6 +20,16 @@ def takes(model: type[BaseModel], npy: bool = False) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
+def asks(model: type[BaseModel]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads its own query."""
+    schema = model.model_json_schema()
+    parameters = [
+        {"name": name, "in": "query", "required": name in schema["required"], "schema": field}
+        for name, field in schema["properties"].items()
+    ]
+    return {"parameters": parameters}
+
+
 def add_examples(app: FastAPI, examples: Callable[[], Mapping[str, Any]]) -> None:
     """`examples` gives a JSON body for each POST path. It is called once the models are loaded."""
 

@@ -14,6 +14,7 @@ NPY_TYPE = "application/x-npy"
 FIELDS_HEADER = "cortexserve-fields"
 
 _START = struct.Struct("<Q")
+START_BYTES = _START.size
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 
 
@@ -25,8 +26,8 @@ def pack_frame(start: int, rows: np.ndarray) -> bytes:
 def unpack_frame(frame: bytes, dtype: str) -> tuple[int, np.ndarray]:
     """`start` and the values as one flat, read-only array of `dtype`, "u1" or "<f4"."""
     try:
-        if len(frame) > _START.size:
-            return _START.unpack_from(frame)[0], np.frombuffer(frame, dtype, offset=_START.size)
+        if len(frame) > START_BYTES:
+            return _START.unpack_from(frame)[0], np.frombuffer(frame, dtype, offset=START_BYTES)
     except ValueError:
         pass
     raise InputError("A frame is a little-endian uint64 start, then one or more whole bins.", "bad_frame")

@@ -1,6 +1,8 @@
 """What every decoder offers, and the plain data that a session pairs it with."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +20,11 @@ class Layout:
     muscles: tuple[str, ...]
     bin_size_s: float
     unit_ids: tuple[str, ...] | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, float]:
+        """What sessions must have in common to share a batch."""
+        return self.units, len(self.muscles), self.bin_size_s
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
@@ -38,12 +45,11 @@ class Readout:
     high: np.ndarray
 
     def __call__(self, features: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-        """(bins, features) and (bins, muscles) to (bins, muscles)."""
-        # With [None], a single bin needs no broadcasting, which is most of a small call's cost.
-        emg = features.dot(self.weights)
-        emg += prediction * self.scale[None]
-        emg += self.bias[None]
-        return np.minimum(np.maximum(emg, self.low[None]), self.high[None])
+        """(..., bins, features) and (..., bins, muscles) to (..., bins, muscles)."""
+        emg = features @ self.weights
+        emg += prediction * self.scale
+        emg += self.bias
+        return np.minimum(np.maximum(emg, self.low), self.high)
 
 
 def output_range(emg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +74,34 @@ class Calibration:
     columns: np.ndarray | None = None
 
     def arrange(self, spikes: np.ndarray) -> np.ndarray:
-        return arrange(spikes, self.columns)
+        return spikes if self.columns is None else arrange(spikes, self.columns)
+
+    @cached_property
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """What it holds per unit and per muscle, each as one array, so that a batch stacks them quickly."""
+        scaling, readout = self.scaling, self.readout
+        per_muscle = readout.scale, readout.bias, readout.low, readout.high
+        return np.array([scaling.gain, scaling.offset])[:, None, None], np.array(per_muscle)[:, None, None]
+
+    @cached_property
+    def alone(self) -> tuple[Scaling, Readout]:
+        return _stacked([self])
+
+
+def together(calibrations: Sequence[Calibration]) -> tuple[Scaling, Readout]:
+    """One scaling and one readout for arrays (sessions, bins, ...) of one decoder's sessions.
+
+    A call of numpy costs more than a bin's numbers do, and twice as much if it must broadcast.
+    """
+    return calibrations[0].alone if len(calibrations) == 1 else _stacked(calibrations)
+
+
+def _stacked(calibrations: Sequence[Calibration]) -> tuple[Scaling, Readout]:
+    first, rows = calibrations[0], zip(*[each.rows for each in calibrations], strict=True)
+    (gain, offset), (scale, bias, low, high) = (np.concatenate(parts, axis=1) for parts in rows)
+    weights = [each.readout.weights for each in calibrations]
+    readout = Readout(scale, np.array(weights) if len(weights) > 1 else weights[0], bias, low, high)
+    return replace(first.scaling, gain=gain, offset=offset), readout
 
 
 def arrange(spikes: np.ndarray, columns: np.ndarray | None) -> np.ndarray:

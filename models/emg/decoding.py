@@ -7,15 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cortexserve.errors import CheckpointError
-from models.emg.decoder import Calibration, Decoder, Layout
+from models.emg.decoder import Calibration, Decoder, Layout, together
 
 
 class Step(NamedTuple):
-    """The decoder's state after some bins, and its features and own prediction for each of them."""
+    """The decoder's state after some bins, and their EMG."""
 
     hidden: np.ndarray
-    features: np.ndarray
-    prediction: np.ndarray
+    emg: np.ndarray
 
 
 def decode_batch(
@@ -25,12 +24,16 @@ def decode_batch(
     spikes: Sequence[np.ndarray],
 ) -> list[Step]:
     """Take sessions of one layout through equally many bins of uint8 counts."""
-    inputs = [each.scaling(each.arrange(counts)) for each, counts in zip(calibrations, spikes, strict=True)]
-    after, features, prediction = decoder.advance(np.array(hidden), np.array(inputs), calibrations[0].layout)
+    scaling, readout = together(calibrations)
+    inputs = scaling(np.array(list(map(Calibration.arrange, calibrations, spikes))))
+    after, features, prediction = decoder.advance(np.array(hidden), inputs, calibrations[0].layout)
     if not math.isfinite(np.vdot(prediction, prediction)):
         raise CheckpointError("The decoder's weights overflow on this input: train it again.", "not_finite")
-    # A copy, since a view would keep the whole batch's memory alive in an idle session.
-    return [Step(after[row].copy(), features[row], prediction[row]) for row in range(len(inputs))]
+    emg = readout(features, prediction)
+    if len(emg) == 1:
+        return [Step(after[0], emg[0])]
+    # Copies, since a view would keep the whole batch's memory alive in an idle session.
+    return [Step(after[row].copy(), emg[row].copy()) for row in range(len(inputs))]
 
 
 def features_of(decoder: Decoder, layout: Layout, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

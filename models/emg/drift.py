@@ -57,6 +57,10 @@ class DriftMonitor:
 
     def observe(self, spikes: np.ndarray) -> None:
         """Take in counts (bins, width). `drift` is then up to date."""
+        if len(spikes) == 1 and self._filled + 1 < len(self._second):
+            self._second[self._filled] = spikes
+            self._filled += 1
+            return
         taken = 0
         while taken < len(spikes):
             part = spikes[taken : taken + len(self._second) - self._filled]
@@ -68,7 +72,9 @@ class DriftMonitor:
                 self._end_second(self._calibration.arrange(self._second))
 
     def _end_second(self, spikes: np.ndarray) -> None:
-        totals = spikes.sum(axis=1)
+        # As products, which take a third of the time of sums: many sessions may end a second together.
+        counts = spikes.astype(np.float32)
+        totals = counts.dot(np.ones(counts.shape[1], np.float32))
         dropped = totals.sum() < DROPOUT_SHARE * self._usual_total
         self._dropout_s = self._dropout_s + 1 if dropped else 0
         if self._dropout_s >= DROPOUT_S:
@@ -78,12 +84,14 @@ class DriftMonitor:
             return
         if self._calibrated and not dropped:
             # A passing burst is left out, but one that lasts is a fault that must show.
-            calm = spikes[totals <= self._burst]
-            self._burst_s = self._burst_s + 1 if 2 * len(calm) < len(spikes) else 0
+            calm = totals <= self._burst
+            calm_bins = np.count_nonzero(calm)
+            self._burst_s = self._burst_s + 1 if 2 * calm_bins < len(spikes) else 0
             if 0 < self._burst_s <= BURST_S:
                 return
-            rates = (spikes if self._burst_s else calm).mean(axis=0) * len(spikes)
-            self._silent_s = np.where(rates > 0, 0, self._silent_s + 1)
+            rates = counts.sum(axis=0) if self._burst_s else calm.dot(counts) * (len(spikes) / calm_bins)
+            self._silent_s += 1
+            self._silent_s *= rates == 0
             self._block += rates / BLOCK_S
             self._seconds += 1
             if self._seconds % BLOCK_S == 0:

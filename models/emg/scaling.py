@@ -50,21 +50,17 @@ class Scaling:
     limit: float
 
     def __call__(self, spikes: np.ndarray) -> np.ndarray:
-        """uint8 (bins, units) to float32."""
+        """uint8 (..., bins, units) to float32."""
         inputs = (_ROOTS if self.root else _COUNTS).take(spikes)
-        gain, offset, low, high = self._rows
-        inputs *= gain
-        inputs += offset
+        inputs *= self.gain
+        inputs += self.offset
+        low, high = self._limits
         return np.minimum(np.maximum(inputs, low), high)
 
     @cached_property
-    def _rows(self) -> tuple[np.ndarray, ...]:
-        """Shaped like a single bin, for which numpy then skips its broadcasting."""
-        return (
-            self.gain[None],
-            self.offset[None],
-            *(np.array(end, np.float32) for end in (-self.limit, self.limit)),
-        )
+    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """numpy would convert a float anew in each call."""
+        return np.array(-self.limit, np.float32), np.array(self.limit, np.float32)
 
 
 def standard_scaling(statistics: UnitStatistics, limit: float = 4.0) -> Scaling:

@@ -66,7 +66,9 @@ class Session(BaseSession):
         counts = as_counts(spikes)
         if len(counts) > 1:
             return self.decode(counts)
-        [emg] = step_together([self], [counts])
+        self.check(counts)
+        state = self.state
+        emg = self.take(counts, *decode_batch(self.decoder, [state.calibration], [state.hidden], [counts]))
         return emg if np.ndim(spikes) == 2 else emg[0]
 
     def decode(self, spikes: ArrayLike, progress: Callable[[int], object] | None = None) -> np.ndarray:
@@ -103,11 +105,10 @@ class Session(BaseSession):
     def take(self, counts: np.ndarray, step: Step) -> np.ndarray:
         """Move on past counts that `decode_batch` has taken through the decoder, and give their EMG."""
         state = self.state
-        emg = state.calibration.readout(step.features, step.prediction)
         state.monitor.observe(counts)
         state.hidden = step.hidden
         self.next += len(counts)
-        return emg
+        return step.emg
 
     def propose(self, request: CalibrationRequest) -> Fit:
         """Fit a calibration, and change nothing. Its report's `applied` says whether to adopt it."""

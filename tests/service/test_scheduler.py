@@ -95,7 +95,7 @@ def test_an_idle_session_holds_under_64_kb():
     tracemalloc.start()
     served = Served("a", Session(decoder))
     emg = served.session.decode(spikes)
-    served.remember(0, spikes, emg, decoded("a", served.session, 0, emg, 0))
+    served.remember(0, spikes, emg, decoded("a", served.session, 0, emg, 0), 0.0)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     own_calibration = sum(part.nbytes for part in vars(pooled.readout).values()) + 6 * 96 * 4

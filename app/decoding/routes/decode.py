@@ -1,16 +1,19 @@
 """`POST /decode`."""
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from fastapi import APIRouter, Query, Request, Response
-from pydantic import Field, PlainValidator
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, PlainValidator, ValidationError
+from starlette.datastructures import QueryParams
 
 from app.decoding import bulk
 from app.decoding.queries import BinNumber, DecodeQuery
-from app.http.openapi import NPY_ANSWER, takes
+from app.http.errors import invalid
+from app.http.openapi import NPY_ANSWER, asks, takes
 from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
 from app.http.responses import json_response, npy_response, wants_npy
 from app.service import service_of
@@ -53,10 +56,14 @@ class DecodeBody(Body):
 
 
 @router.post(
-    "/decode", response_model=Decoded, responses=NPY_ANSWER, openapi_extra=takes(DecodeBody, npy=True)
+    "/decode",
+    response_model=Decoded,
+    responses=NPY_ANSWER,
+    openapi_extra=takes(DecodeBody, npy=True) | asks(DecodeQuery),
 )
-async def decode(request: Request, query: Annotated[DecodeQuery, Query()]) -> Response:
+async def decode(request: Request) -> Response:
     """Decode one bin or many. With a .npy body, `start` goes in the query, and the answer is .npy too."""
+    query = _read_query(request.scope["query_string"])
     sessions, body = service_of(request).sessions, await read_body(request)
     if len(body) <= (SMALL_NPY_BYTES if is_npy(body) else SMALL_JSON_BYTES):
         spikes, start = _parse(body, query.start)
@@ -66,6 +73,15 @@ async def decode(request: Request, query: Annotated[DecodeQuery, Query()]) -> Re
         query, spikes, start, _as_npy if wants_npy(request, is_npy(body)) else json_response
     )
     return await (work if len(spikes) <= limits.REPEAT_BINS else unless_gone(request, work))
+
+
+@lru_cache(maxsize=4096)
+def _read_query(text: bytes) -> DecodeQuery:
+    """A rig sends the same one with every bin, and FastAPI would take half as long over it as the decoder."""
+    try:
+        return DecodeQuery.model_validate(dict(QueryParams(text)))
+    except ValidationError as error:
+        raise invalid(error.errors()) from None
 
 
 def _parse(content: bytes, start: int | None) -> tuple[np.ndarray, int | None]:

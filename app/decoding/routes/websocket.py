@@ -12,11 +12,12 @@ from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
 
 from app.decoding.queries import LiveQuery
 from app.http.errors import counted
+from app.http.protocols import DIRECT
 from app.service import Service, service_of
 from cortexserve.errors import InputError, LimitError, OverloadedError
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Decoded, Status
-from cortexserve.wire.frames import pack_frame, unpack_frame
+from cortexserve.wire.frames import START_BYTES, pack_frame, unpack_frame
 
 router = APIRouter()
 
@@ -34,7 +35,7 @@ async def decode_frames(socket: WebSocket, query: Annotated[LiveQuery, Query()])
     answering = asyncio.create_task(connection.answer_frames())
     try:
         with suppress(WebSocketDisconnect):
-            await connection.tell("ready", **vars(status), next=session.next)
+            await connection.send([_text("ready", **vars(status), next=session.next)])
             await connection.read_frames()
     finally:
         answering.cancel()
@@ -45,13 +46,16 @@ class _Connection:
     left in the socket, it would grow into lag that no one is told of."""
 
     def __init__(self, service: Service, socket: WebSocket, query: LiveQuery, status: Status) -> None:
-        self._service, self._socket, self._query = service, socket, query
+        self._service, self._socket, self.query = service, socket, query
         self._backlog: deque[tuple[float, int, Any]] = deque()
         self._backlog_bytes = 0
-        self._arrived = asyncio.Event()
-        self._status, self._news = status, _news(status)
+        self._behind = asyncio.Event()
+        self._decoder, self._news = status.decoder, _news(status, status.units)
+        self._direct: Any = socket.scope.get("extensions", {}).get(DIRECT)
 
     async def read_frames(self) -> None:
+        if self._direct:
+            self._direct.take_frame = self._offer
         while (message := await self._socket.receive())["type"] == "websocket.receive":
             frame, start = message.get("bytes"), None
             try:
@@ -60,11 +64,20 @@ class _Connection:
                 start, counts = unpack_frame(frame, "u1")
                 self._admit(start, len(frame))
             except (InputError, LimitError, OverloadedError) as error:
-                await self._refuse(start, error)
+                await self.send([_refusal(start, error)])
             else:
-                self._backlog.append((time.monotonic(), start, counts))
-                self._backlog_bytes += counts.size
-                self._arrived.set()
+                self.queue(start, counts)
+
+    def _offer(self, frame: bytes) -> bool:
+        if self._behind.is_set() or not START_BYTES < len(frame) <= limits.FRAME_BYTES:
+            return False
+        start, counts = unpack_frame(frame, "u1")
+        return start <= limits.LAST_START and self._service.express.offer(self, start, counts)
+
+    def queue(self, start: int, counts: np.ndarray) -> None:
+        self._backlog.append((time.monotonic(), start, counts))
+        self._backlog_bytes += counts.size
+        self._behind.set()
 
     def _admit(self, start: int, size: int) -> None:
         if size > limits.FRAME_BYTES:
@@ -72,61 +85,61 @@ class _Connection:
         if start > limits.LAST_START:
             raise InputError("start is over 2^53: is it little-endian?", "bad_frame")
         if len(self._backlog) >= MIN_BACKLOG_FRAMES:
-            step_s = self._service.sessions.runner(self._status.decoder).step_s
+            step_s = self._service.sessions.runner(self._decoder).step_s
             lag_s = max(time.monotonic() - self._backlog[0][0], len(self._backlog) * step_s)
             if lag_s > self._service.settings.max_lag_s or self._backlog_bytes > BACKLOG_BYTES:
                 raise OverloadedError("Frames arrive faster than they are answered, so this one was dropped.")
 
     async def answer_frames(self) -> None:
-        sessions, query = self._service.sessions, self._query
         # Sending fails only once the socket has closed, which ends the reading too.
         with suppress(WebSocketDisconnect, RuntimeError):
-            while await self._arrived.wait():
+            while await self._behind.wait():
                 _, start, counts = self._backlog.popleft()
                 self._backlog_bytes -= counts.size
-                if not self._backlog:
-                    self._arrived.clear()
                 try:
-                    answer = await sessions.decode(query, counts, start, _as_it_is)
+                    answer = await self._service.sessions.decode(self.query, counts, start, _as_it_is)
                 except Exception as error:
-                    await self._refuse(start, error)
+                    await self.send([_refusal(start, error)])
                 else:
-                    await self._send(answer, counts.size // len(answer.emg))
+                    await self.send(self._frames(answer, counts.size // len(answer.emg)))
+                if not self._backlog:
+                    self._behind.clear()
 
-    async def _send(self, answer: Decoded, units: int) -> None:
-        if answer.missed:
-            await self.tell("gap", start=answer.start, missed=answer.missed)
-        if (news := _news(answer)) != self._news or units != self._status.units:
-            # Without a word of its bin size, the client keeps the one that it knows.
-            self._news = news
-            self._status = Status(
-                answer.decoder, units, answer.muscles, None, answer.calibrated, answer.drift
+    def answer(self, answer: Decoded, units: int) -> None:
+        self._direct.send_now(self._frames(answer, units))
+
+    async def send(self, frames: list[bytes | str]) -> None:
+        for frame in frames:
+            await (
+                self._socket.send_text(frame) if isinstance(frame, str) else self._socket.send_bytes(frame)
             )
-            told = {name: value for name, value in vars(self._status).items() if value is not None}
-            await self.tell("status", start=answer.start, **told)
-        await self._socket.send_bytes(pack_frame(answer.start, np.asarray(answer.emg)))
 
-    async def _refuse(self, start: int | None, error: Exception) -> None:
-        refusal = counted(error)
-        await self.tell("error", start=start, status=refusal.status, **refusal.as_json())
+    def _frames(self, answer: Decoded, units: int) -> list[bytes | str]:
+        frames: list[bytes | str] = []
+        if answer.missed:
+            frames.append(_text("gap", start=answer.start, missed=answer.missed))
+        if (news := _news(answer, units)) != self._news:
+            self._decoder, self._news = answer.decoder, news
+            names = "start", "decoder", "calibrated", "muscles", "drift"
+            frames.append(_text("status", units=units, **{name: getattr(answer, name) for name in names}))
+        return [*frames, pack_frame(answer.start, np.asarray(answer.emg))]
 
-    async def tell(self, kind: str, **fields: Any) -> None:
-        await self._socket.send_text(msgspec.json.encode({"type": kind, **fields}).decode())
+
+def _text(kind: str, **fields: Any) -> str:
+    return msgspec.json.encode({"type": kind, **fields}).decode()
+
+
+def _refusal(start: int | None, error: Exception) -> str:
+    refusal = counted(error)
+    return _text("error", start=start, status=refusal.status, **refusal.as_json())
 
 
 def _as_it_is(answer: Decoded) -> Decoded:
     return answer
 
 
-def _news(told: Status | Decoded) -> tuple[Any, ...]:
+def _news(told: Status | Decoded, units: int | None) -> tuple[Any, ...]:
     """What is worth a text frame when it changes. The shift wanders, so only its tenths count."""
-    drift, tenths = told.drift, int((told.drift.shift or 0) * 10)
-    return (
-        told.decoder,
-        told.calibrated,
-        told.muscles,
-        drift.reason,
-        drift.silent_units,
-        drift.noisy_units,
-        tenths,
-    )
+    drift = told.drift
+    moved = drift.reason, drift.silent_units, drift.noisy_units, int((drift.shift or 0) * 10)
+    return told.decoder, told.calibrated, units, told.muscles, moved

@@ -103,36 +103,52 @@ class StreamStepper:
     device = "cpu"
 
     def __init__(self, network: Stream, device: torch.device) -> None:
-        self._embed = _matrix(network.embed.weight)
-        self._blocks = []
+        blocks: Any = network.blocks
+        decays = [block.decay_logit.sigmoid() for block in blocks]
+        expansions, biases = [], []
         # The biases of the residual stream are constants, so they are carried here and added once.
         carried: Tensor = network.embed.bias
-        for block in network.blocks:
-            assert isinstance(block, Block)
-            decay = block.decay_logit.sigmoid()
+        for block, decay in zip(blocks, decays, strict=True):
             # Levels are kept halved, since silu(x) = h (1 + tanh h) for h = x / 2, which cannot overflow.
             gain = (1 - decay) / 2
-            expand, bias = _matrix(block.expand.weight * gain[:, None]), _row(block.expand(carried) * gain)
-            self._blocks.append((expand, bias, _row(decay), _matrix(block.contract.weight)))
+            expansions.append(block.expand.weight * gain[:, None])
+            biases.append(block.expand(carried) * gain)
             carried = carried + block.contract.bias
-        self._carried = _row(carried)
+        # The first block reads the units directly, which is less work than going through the embedding.
+        expansions[0] = expansions[0] @ network.embed.weight
+        self._blocks = [
+            (_matrix(up), _matrix(block.contract.weight))
+            for up, block in zip(expansions, blocks, strict=True)
+        ]
+        self._decays, self._biases = _row(torch.stack(decays)), _row(torch.stack(biases))
+        self._embed, self._carried = _matrix(network.embed.weight), _row(carried)
         self._head, self._head_bias = _matrix(network.emg_head.weight), _row(network.emg_head.bias)
 
     def start(self, layout: Layout) -> np.ndarray:
-        return np.zeros((len(self._blocks), self._blocks[0][2].size), np.float32)
+        return np.zeros_like(self._decays[0])
 
     def advance(
         self, states: np.ndarray, inputs: np.ndarray, layout: Layout
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         sessions, bins, units = inputs.shape
-        after = np.empty_like(states)
-        latent = inputs.reshape(-1, units).dot(self._embed)
-        for layer, (expand, bias, decay, contract) in enumerate(self._blocks):
-            levels = latent.dot(expand)
-            levels += bias
-            after[:, layer] = leak(states[:, layer], levels.reshape(sessions, bins, -1), decay)
-            levels += levels * np.tanh(levels)
-            latent += levels.dot(contract)
+        source = inputs.reshape(-1, units)
+        latent = source.dot(self._embed)
+        # What a single bin inherits, for all layers in one call.
+        after = states * self._decays
+        after += self._biases
+        for layer, (expand, contract) in enumerate(self._blocks):
+            if bins == 1:
+                levels = after[:, layer]
+                levels += source.dot(expand)
+            else:
+                levels = source.dot(expand) + self._biases[:, layer]
+                by_bin = levels.reshape(sessions, bins, -1)
+                after[:, layer] = leak(states[:, layer], by_bin, self._decays[:, layer])
+            active = np.tanh(levels)
+            active *= levels
+            active += levels
+            latent += active.dot(contract)
+            source = latent
         latent += self._carried
         emg = latent.dot(self._head)
         emg += self._head_bias
