@@ -77,15 +77,13 @@ class Calibration:
         return spikes if self.columns is None else arrange(spikes, self.columns)
 
     @cached_property
-    def rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """What it holds per unit and per muscle, each as one array, so that a batch stacks them quickly."""
-        scaling, readout = self.scaling, self.readout
-        per_muscle = readout.scale, readout.bias, readout.low, readout.high
-        return np.array([scaling.gain, scaling.offset])[:, None, None], np.array(per_muscle)[:, None, None]
-
-    @cached_property
     def alone(self) -> tuple[Scaling, Readout]:
-        return _stacked([self])
+        """The scaling and the readout, shaped like one bin of one session."""
+        scaling, readout = self.scaling, self.readout
+        rows = {name: part[None, None] for name, part in vars(readout).items() if name != "weights"}
+        return replace(scaling, gain=scaling.gain[None, None], offset=scaling.offset[None, None]), replace(
+            readout, **rows
+        )
 
 
 def together(calibrations: Sequence[Calibration]) -> tuple[Scaling, Readout]:
@@ -93,15 +91,14 @@ def together(calibrations: Sequence[Calibration]) -> tuple[Scaling, Readout]:
 
     A call of numpy costs more than a bin's numbers do, and twice as much if it must broadcast.
     """
-    return calibrations[0].alone if len(calibrations) == 1 else _stacked(calibrations)
-
-
-def _stacked(calibrations: Sequence[Calibration]) -> tuple[Scaling, Readout]:
-    first, rows = calibrations[0], zip(*[each.rows for each in calibrations], strict=True)
-    (gain, offset), (scale, bias, low, high) = (np.concatenate(parts, axis=1) for parts in rows)
-    weights = [each.readout.weights for each in calibrations]
-    readout = Readout(scale, np.array(weights) if len(weights) > 1 else weights[0], bias, low, high)
-    return replace(first.scaling, gain=gain, offset=offset), readout
+    if len(calibrations) == 1:
+        return calibrations[0].alone
+    scalings, readouts = zip(*[each.alone for each in calibrations], strict=True)
+    rows = [(each.scale, each.bias, each.low, each.high) for each in readouts]
+    scale, bias, low, high = map(np.concatenate, zip(*rows, strict=True))
+    gain, offset = map(np.concatenate, zip(*[(each.gain, each.offset) for each in scalings], strict=True))
+    weights = np.array([each.weights for each in readouts])
+    return replace(scalings[0], gain=gain, offset=offset), Readout(scale, weights, bias, low, high)
 
 
 def arrange(spikes: np.ndarray, columns: np.ndarray | None) -> np.ndarray:
