@@ -43,7 +43,9 @@ def create_app(settings: Settings | None = None, service: Service | None = None)
         exception_handlers=HANDLERS,
         responses=REFUSALS,
     )
-    for routes in (decode, calibrate, websocket, sessions, abide, operations, console):
+    # The router tries its routes in order, and takes longer over those of an included router.
+    app.router.routes[:0] = decode.router.routes
+    for routes in (calibrate, websocket, sessions, abide, operations, console):
         app.include_router(routes.router)
     app.add_middleware(Gate)
     add_examples(

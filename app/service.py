@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 # How long the database's threads may keep the interpreter while a live bin waits. Python's default is 5 ms,
 # and a bin asks for it back after each of its matrix products.
 SWITCH_INTERVAL_S = 0.0001
+# More than a batch makes. A collection in the middle of one would age its objects, and so bring on full ones.
+YOUNG_OBJECTS = 20_000
 LOGGED = ("model", "device", "step_ms", "real_time", "warning")
 
 
@@ -61,10 +63,11 @@ class Service:
             logger.log(level, "models loaded", extra={"decoder": name, "connectome": connectome, **facts})
             metrics.SESSIONS.labels(name).set_function(partial(sessions.count, name))
         metrics.LOOP_LAG_SECONDS.set_function(lambda: sessions.watch.lag_s)
-        interval = sys.getswitchinterval()
+        interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         # A full collection over torch's million objects would make many bins late.
         gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
         forever = sessions.watch.run(), sessions.expire(), sessions.follow()
         chores = [asyncio.create_task(chore) for chore in forever]
         try:
@@ -77,6 +80,7 @@ class Service:
             for part in (sessions.workers, self.connectomes, self.store):
                 part.close()
             gc.unfreeze()
+            gc.set_threshold(*thresholds)
             sys.setswitchinterval(interval)
             self._thread_limits.restore_original_limits()
 

@@ -5,10 +5,9 @@ Every queue is bounded, and a full one refuses at once. This is policy alone: it
 
 import asyncio
 import time
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from cortexserve.errors import OverloadedError
@@ -128,33 +127,50 @@ class Lane:
         self._executor.shutdown(wait=False, cancel_futures=True)
 
 
+class _Turn(asyncio.Lock):
+    """A lock that leaves `turns` once no one holds it or waits for it."""
+
+    def __init__(self, turns: dict[str, "_Turn"], key: str) -> None:
+        super().__init__()
+        self._turns, self._key, self.users = turns, key, 0
+
+    async def __aenter__(self) -> None:
+        self.users += 1
+        try:
+            await self.acquire()
+        except BaseException:
+            self._leave()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self.release()
+        self._leave()
+
+    def _leave(self) -> None:
+        self.users -= 1
+        if not self.users:
+            del self._turns[self._key]
+
+
 class Turns:
-    """A lock per key, which is kept only while someone holds it or waits for it."""
+    """A first-come lock per key, which costs nothing for a key that is not in use."""
 
     def __init__(self) -> None:
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._users: dict[str, int] = {}
+        self._turns: dict[str, _Turn] = {}
 
-    @asynccontextmanager
-    async def __call__(self, key: str, always: bool = False) -> AsyncIterator[None]:
+    def __call__(self, key: str, always: bool = False) -> asyncio.Lock:
         """`always` waits however long the line is, for work that it is too late to refuse."""
-        users = self._users.get(key, 0)
-        if not always and users > limits.WAITING_PER_SESSION:
+        if key not in self._turns:
+            self._turns[key] = _Turn(self._turns, key)
+        elif not always and self._turns[key].users > limits.WAITING_PER_SESSION:
             raise OverloadedError("Too many requests of this session are waiting: send fewer at once.")
-        self._users[key] = users + 1
-        try:
-            async with self._locks[key]:
-                yield
-        finally:
-            self._users[key] -= 1
-            if not self._users[key]:
-                del self._users[key], self._locks[key]
+        return self._turns[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._users)
+        return iter(self._turns)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._users
+        return key in self._turns
 
 
 class LoopWatch:

@@ -60,6 +60,7 @@ def run_server(settings: Settings, host: str, port: int) -> None:
         log_config=None,
         access_log=False,
         server_header=False,
+        proxy_headers=False,
         timeout_keep_alive=KEEP_ALIVE_S,
         ws_max_size=2 * limits.FRAME_BYTES,
         ws_per_message_deflate=False,

@@ -14,7 +14,7 @@ from cortexserve.errors import OverloadedError
 from models.emg import Session
 from models.emg.decoder import Layout
 from models.emg.decoders.stream import StreamSizes
-from tests.support.decoders import day, decode, tiny_decoder
+from tests.support.decoders import day, tiny_decoder
 
 
 @pytest.mark.parametrize("threaded", [False, True])
@@ -91,7 +91,7 @@ def test_an_idle_session_holds_under_64_kb():
     layout = Layout(96, tuple(map(str, range(16))), 0.02)
     decoder = tiny_decoder("stream", layout=layout, sizes=StreamSizes())
     pooled, spikes = decoder.uncalibrated, np.ones((256, 96), np.uint8)
-    decode(decoder, pooled, spikes)
+    Session(decoder).decode(spikes)
     tracemalloc.start()
     served = Served("a", Session(decoder))
     emg = served.session.decode(spikes)

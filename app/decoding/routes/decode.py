@@ -1,6 +1,5 @@
 """`POST /decode`."""
 
-from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -12,18 +11,18 @@ from starlette.datastructures import QueryParams
 
 from app.decoding import bulk
 from app.decoding.queries import BinNumber, DecodeQuery
-from app.http.errors import invalid
+from app.http.errors import REFUSALS, invalid
 from app.http.openapi import NPY_ANSWER, asks, takes
 from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
 from app.http.responses import json_response, npy_response, wants_npy
 from app.service import service_of
 from cortexserve.counts import as_counts
-from cortexserve.errors import InputError, LimitError
+from cortexserve.errors import InputError
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Decoded
 from cortexserve.wire.frames import is_npy, unpack_npy
 
-router = APIRouter(tags=["decoding"])
+router = APIRouter(tags=["decoding"], responses=REFUSALS)
 
 # Larger bodies are parsed by a worker. Either of these takes about a fifth of a millisecond.
 SMALL_JSON_BYTES, SMALL_NPY_BYTES = 2**14, 2**18
@@ -32,20 +31,11 @@ SMALL_JSON_BYTES, SMALL_NPY_BYTES = 2**14, 2**18
 def _as_counts(rows: Any) -> np.ndarray:
     if isinstance(rows, list) and rows and not isinstance(rows[0], list):
         rows = [rows]
-    if isinstance(rows, list) and len(rows) > limits.DECODE_BINS:
-        raise LimitError(f"A request holds at most {limits.DECODE_BINS:,} bins: split it.")
-    # Whatever is not plainly right is read again below, to name its fault.
-    with suppress(msgspec.ValidationError, ValueError):
-        return as_counts(
-            np.array([memoryview(bytes(row)) for row in msgspec.convert(rows, _PLAIN)], np.uint8)
-        )
     return as_counts(as_table(rows, "spikes"))
 
 
 Count = Annotated[int, Field(ge=0, le=255)]
 Counts = Annotated[np.ndarray, PlainValidator(_as_counts, list[list[Count]] | list[Count])]
-_FILLED = msgspec.Meta(min_length=1)
-_PLAIN = Annotated[list[Annotated[list[int], _FILLED]], _FILLED]
 
 
 class DecodeBody(Body):
@@ -53,6 +43,16 @@ class DecodeBody(Body):
 
     spikes: Counts
     start: BinNumber | None = None
+
+
+class _LiveBody(msgspec.Struct, forbid_unknown_fields=True):
+    """`DecodeBody` as a live rig sends it, which msgspec checks alone in a fraction of the time."""
+
+    spikes: Annotated[list[Annotated[list[int], msgspec.Meta(min_length=1)]], msgspec.Meta(min_length=1)]
+    start: Annotated[int, msgspec.Meta(ge=0, le=limits.LAST_START)] | None = None
+
+
+_LIVE_BODY = msgspec.json.Decoder(_LiveBody)
 
 
 @router.post(
@@ -87,10 +87,16 @@ def _read_query(text: bytes) -> DecodeQuery:
 def _parse(content: bytes, start: int | None) -> tuple[np.ndarray, int | None]:
     if is_npy(content):
         return as_counts(unpack_npy(content)), start
-    body = parse_json(content, DecodeBody)
-    if None not in (start, body.start) and start != body.start:
+    limits.check_body(len(content), limits.JSON_BYTES)
+    try:
+        live = _LIVE_BODY.decode(content)
+        spikes, given = np.array([memoryview(bytes(row)) for row in live.spikes], np.uint8), live.start
+    except (ValueError, RecursionError):  # whatever is not plainly right is read again, to name its fault
+        body = parse_json(content, DecodeBody)
+        spikes, given = body.spikes, body.start
+    if start is not None and given not in (None, start):
         raise InputError("The query and the body give different values of start: give one.")
-    return body.spikes, body.start if start is None else start
+    return spikes, given if start is None else start
 
 
 def _as_npy(answer: Decoded) -> Response:
