@@ -5,13 +5,14 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
+from app import operations
 from app.abide import openapi as connectomes_openapi
 from app.abide import routes as abide
 from app.console import routes as console
 from app.decoding.routes import calibrate, decode, sessions, websocket
-from app.http import operations
 from app.http.errors import HANDLERS, REFUSALS
 from app.http.gate import Gate
+from app.http.launcher import run_server
 from app.http.openapi import add_examples
 from app.logs import configure_logs
 from app.service import Service
@@ -56,6 +57,12 @@ def create_app(settings: Settings | None = None, service: Service | None = None)
         ),
     )
     return app
+
+
+def serve(settings: Settings, host: str, port: int) -> None:
+    configure_logs(whole_process=True)
+    service = Service(settings)
+    run_server(create_app(service=service), service.sessions.is_busy, host, port)
 
 
 app = create_app()

@@ -9,7 +9,6 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import torch
-from starlette.requests import HTTPConnection
 from threadpoolctl import threadpool_limits
 
 from app import metrics
@@ -95,7 +94,3 @@ def _load_decoders(settings: Settings, device: torch.device) -> dict[str, Decode
             raise InputError(f"Two decoders are named {decoder.name}: give each its own, as NAME=SOURCE.")
         decoders[decoder.name] = decoder
     return decoders
-
-
-def service_of(connection: HTTPConnection) -> Service:
-    return connection.app.state.service

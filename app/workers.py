@@ -17,6 +17,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -32,7 +33,7 @@ Result = TypeVar("Result")
 
 # On Linux each worker is forked from one idle process that has the imports, so it starts in a moment.
 PROCESSES: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-PROCESSES.set_forkserver_preload(["app.http.launcher"])
+PROCESSES.set_forkserver_preload(["app.main"])
 NICENESS = 10
 
 _starting = threading.Lock()
@@ -142,13 +143,17 @@ class _Worker:
         ours, theirs = socket.socketpair()
         process = PROCESSES.Process(target=_serve, args=(theirs,), daemon=True)
         # With the main module in sight, multiprocessing would run the user's script again in the worker.
-        with ours, theirs, _starting:
-            main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-            try:
-                process.start()
-            finally:
-                sys.modules["__main__"] = main
+        with ours:
+            with theirs, _starting:
+                main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+                try:
+                    process.start()
+                finally:
+                    sys.modules["__main__"] = main
             self._process, self._file = process, ours.makefile("rwb")
+            # On Windows its end of the socket stays open if it dies before taking it.
+            if ours not in wait([ours, process.sentinel]) or not self._file.read(1):
+                raise EOFError
         try:
             self._exchange(self._load, ())
         except CortexServeError:
@@ -186,6 +191,7 @@ def _serve(connection: socket.socket) -> None:
     connection.setblocking(True)
     # Lacking memory, it just ends: what it had taken is then given back, and the service replaces it.
     with suppress(OSError, EOFError, MemoryError), connection.makefile("rwb") as file:
+        connection.sendall(b"+")
         loaded = _attempt(*pickle.load(file))
         _send(file, loaded if isinstance(loaded, CortexServeError) else None)
         gc.freeze()

@@ -17,10 +17,9 @@ from app.abide.requests import (
     SiteOptions,
     SubjectOptions,
 )
-from app.abide.serving import Connectomes
+from app.abide.serving import Connectomes, connectomes_of
 from app.http.openapi import BINARY
 from app.http.responses import wants_npy
-from app.service import service_of
 from cortexserve.wire import connectomes as wire
 from cortexserve.wire import limits
 from cortexserve.wire.frames import NPY_TYPE
@@ -29,7 +28,7 @@ router = APIRouter(prefix="/abide", tags=["connectomes"])
 
 
 def _serving(request: Request) -> Connectomes:
-    return service_of(request).connectomes
+    return connectomes_of(request)
 
 
 @router.post(

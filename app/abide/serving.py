@@ -114,3 +114,7 @@ class Connectomes:
                 "Store new data under another name.",
                 "training_site",
             )
+
+
+def connectomes_of(request: Request) -> Connectomes:
+    return request.app.state.service.connectomes

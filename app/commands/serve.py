@@ -47,6 +47,6 @@ def run(options: Namespace) -> None:
     from app import workers
 
     workers.prepare()
-    from app.http.launcher import run_server
+    from app.main import serve
 
-    run_server(settings, host, port)
+    serve(settings, host, port)

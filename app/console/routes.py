@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse
 
 from app.decoding import bulk
+from app.decoding.sessions import sessions_of
 from app.http.responses import json_response
-from app.service import service_of
 from cortexserve.simulate.recordings import M1_MUSCLES, simulate_recording
 from models.emg.calibration.fitting import MIN_BINS
 from models.emg.decoder import Layout
@@ -72,7 +72,7 @@ async def static_file(name: str) -> Response:
 @router.get("/simulation", response_model=Simulation)
 async def simulation(request: Request, decoder: str | None = None) -> Response:
     """Simulated spikes and EMG that fit a decoder, to send to `/calibrate` and `/decode`."""
-    sessions = service_of(request).sessions
+    sessions = sessions_of(request)
     runner = sessions.runner(decoder)
     pooled = runner.decoder.uncalibrated
     # A decoder that is slower than its bins would take minutes over a longer calibration.

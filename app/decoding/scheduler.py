@@ -7,13 +7,11 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
 
 from cortexserve.errors import OverloadedError
 from cortexserve.wire import limits
-
-Result = TypeVar("Result")
 
 
 class _Waiting(NamedTuple):
@@ -104,27 +102,6 @@ class Batcher:
             else:
                 waiting.answer.set_result(result)
         asyncio.get_running_loop().call_soon(self._next_batch)
-
-
-class Lane:
-    """Threads for work that must not run on the event loop, first come first served."""
-
-    def __init__(self, name: str, threads: int) -> None:
-        self._name, self._waiting = name, 0
-        self._executor = ThreadPoolExecutor(threads, name)
-
-    async def run(self, function: Callable[..., Result], *arguments: Any, always: bool = False) -> Result:
-        """`always` waits however long the line is, for work that it is too late to refuse."""
-        if not always and self._waiting >= limits.WAITING_IN_BACKGROUND:
-            raise OverloadedError(f"Too many requests are waiting for {self._name}: try again shortly.")
-        self._waiting += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
-        finally:
-            self._waiting -= 1
-
-    def close(self) -> None:
-        self._executor.shutdown(wait=False, cancel_futures=True)
 
 
 class _Turn(asyncio.Lock):

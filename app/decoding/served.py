@@ -40,7 +40,7 @@ class Recent:
         return np.arange(first, first + bins) % limits.RECENT_BINS
 
 
-@dataclass
+@dataclass(slots=True)
 class Served:
     """`last` identifies the last request, with its answer, in case it is repeated."""
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from starlette.requests import HTTPConnection
 
 from app.decoding import bulk
 from app.decoding.calibrations import Calibrations
@@ -50,7 +51,7 @@ class Sessions:
         self, runners: Mapping[str, Runner], calibrations: Calibrations, workers: Workers, settings: Settings
     ) -> None:
         self.here: dict[str, Served] = {}
-        self.runners, self.calibrations, self.workers, self._settings = (
+        self.runners, self.calibrations, self.workers, self.settings = (
             runners,
             calibrations,
             workers,
@@ -178,9 +179,9 @@ class Sessions:
             return
         # Sessions that are still on their first request count too.
         arriving = {other for other in (*self._bins, *self._changes) if other not in self.here} - {name}
-        if len(self.here) + len(arriving) >= self._settings.max_sessions:
+        if len(self.here) + len(arriving) >= self.settings.max_sessions:
             raise OverloadedError(
-                f"This replica has its limit of {self._settings.max_sessions} sessions: delete one, or wait "
+                f"This replica has its limit of {self.settings.max_sessions} sessions: delete one, or wait "
                 "until idle ones expire.",
                 "too_many_sessions",
             )
@@ -253,8 +254,8 @@ class Sessions:
     async def expire(self) -> None:
         """Drop idle sessions from memory, for as long as the service runs. Their calibrations stay stored."""
         while True:
-            await asyncio.sleep(min(5.0, self._settings.idle_s / 2))
-            idle = time.monotonic() - self._settings.idle_s
+            await asyncio.sleep(min(5.0, self.settings.idle_s / 2))
+            idle = time.monotonic() - self.settings.idle_s
             for name in [name for name, served in self.here.items() if served.used_at < idle]:
                 if name not in self._bins and name not in self._changes:
                     del self.here[name]
@@ -264,6 +265,10 @@ class Sessions:
 
     def count(self, decoder: str) -> int:
         return sum(served.session.decoder.name == decoder for served in self.here.values())
+
+
+def sessions_of(connection: HTTPConnection) -> Sessions:
+    return connection.app.state.service.sessions
 
 
 def _identity(fit: Fit | None) -> tuple[float, str | None] | None:

@@ -5,16 +5,14 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from app.http.protocols import Frames, Http
-from app.logs import configure_logs
-from app.main import create_app
-from app.service import Service
-from app.settings import Settings
 from cortexserve.wire import limits
 
 # Longer than clients and proxies keep an idle connection, so that it is never we who close one mid-request.
@@ -26,9 +24,9 @@ LAST_RESORT_S = 2
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, is_busy: Callable[[], bool]) -> None:
         super().__init__(config)
-        self._service = service
+        self._is_busy = is_busy
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         last_resort = threading.Timer(limits.SHUTDOWN_S + LAST_RESORT_S, os._exit, [1])
@@ -41,17 +39,16 @@ class _Server(uvicorn.Server):
         for listener in self.servers:
             listener.close()
         began = time.monotonic()
-        while self._service.sessions.is_busy() and time.monotonic() < began + DRAIN_S:
+        while self._is_busy() and time.monotonic() < began + DRAIN_S:
             await asyncio.sleep(0.001)
         self.config.timeout_graceful_shutdown = limits.SHUTDOWN_S - round(time.monotonic() - began)
         await super().shutdown(sockets)
 
 
-def run_server(settings: Settings, host: str, port: int) -> None:
-    configure_logs(whole_process=True)
-    service = Service(settings)
+def run_server(app: ASGIApp, is_busy: Callable[[], bool], host: str, port: int) -> None:
+    """`is_busy` says whether frames are still being answered."""
     config = uvicorn.Config(
-        create_app(settings, service),
+        app,
         host=host,
         port=port,
         workers=1,
@@ -65,7 +62,7 @@ def run_server(settings: Settings, host: str, port: int) -> None:
         ws_max_size=2 * limits.FRAME_BYTES,
         ws_per_message_deflate=False,
     )
-    server = _Server(config, service)
+    server = _Server(config, is_busy)
     with suppress(KeyboardInterrupt):
         server.run()
     if not server.started:

@@ -1,10 +1,11 @@
 """What outlives the process: calibrations and site offsets, each under the fingerprint of its model."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import sqlalchemy as sql
 from alembic.util import CommandError
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-from app.decoding.scheduler import Lane
 from app.store import postgres, sqlite
 from app.store.shelf import TIMEOUT_S, Shelf, cause
 from app.store.tables import SCHEMA, migrate
@@ -29,12 +30,12 @@ class Store:
             ) from None
         except (SQLAlchemyError, OSError, ValueError) as error:
             raise UnavailableError(f"Cannot open CORTEXSERVE_DATABASE_URL: {cause(error)}") from None
-        self._lane = Lane("the database", 1 if isinstance(self._engine.pool, sql.StaticPool) else THREADS)
-        self.calibrations = Shelf(self._engine, SCHEMA.tables["calibrations"], self._lane)
-        self.sites = Shelf(self._engine, SCHEMA.tables["sites"], self._lane)
+        self._threads = ThreadPoolExecutor(1 if isinstance(self._engine.pool, sql.StaticPool) else THREADS)
+        self.calibrations = Shelf(self._engine, SCHEMA.tables["calibrations"], self._threads)
+        self.sites = Shelf(self._engine, SCHEMA.tables["sites"], self._threads)
 
     def close(self) -> None:
-        self._lane.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
 
 

@@ -5,13 +5,13 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
 
-from app.decoding.scheduler import Lane
 from app.store.postgres import notices
 from cortexserve.errors import UnavailableError
 
@@ -27,8 +27,8 @@ COMMIT_S = 2
 class Shelf:
     """Named blobs in one table. Each call is one transaction, off the event loop, durable when it returns."""
 
-    def __init__(self, engine: sql.Engine, table: sql.Table, lane: Lane) -> None:
-        self._engine, self._table, self._lane = engine, table, lane
+    def __init__(self, engine: sql.Engine, table: sql.Table, threads: Executor) -> None:
+        self._engine, self._table, self._threads = engine, table, threads
         self._shared = engine.name == "postgresql"
         self._author = uuid.uuid4().hex
 
@@ -100,14 +100,14 @@ class Shelf:
 
         try:
             async with asyncio.timeout(TIMEOUT_S + COMMIT_S):
-                return await self._lane.run(transact)
+                return await asyncio.get_running_loop().run_in_executor(self._threads, transact)
         except (SQLAlchemyError, TimeoutError) as error:
             _log_failure(error)
             in_doubt = committing and (self._shared or isinstance(error, TimeoutError))
             outcome = "may or may not have been stored" if in_doubt else "had no effect"
             raise UnavailableError(
                 f"The database is down or gone, or its disk is full, so this request {outcome}. Running "
-                "streams go on. Mend it (the service's log has the cause), then try again.",
+                "sessions go on. Mend it (the service's log has the cause), then try again.",
                 "store_unavailable",
             ) from None
 

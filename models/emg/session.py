@@ -25,7 +25,7 @@ from models.emg.decoding import Step, decode_batch, slices
 from models.emg.drift import DriftMonitor
 
 
-@dataclass
+@dataclass(slots=True)
 class State:
     """What decoding changes. It holds no decoder, so it is small enough to send to another process."""
 

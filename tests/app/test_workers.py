@@ -1,4 +1,5 @@
 import asyncio
+import multiprocessing
 import subprocess
 import sys
 from contextlib import closing
@@ -32,7 +33,10 @@ def has_ended(process):
         return True
 
 
-def test_results_and_errors_come_back_whole():
+@pytest.mark.parametrize("spawned", [False, True])
+def test_results_and_errors_come_back_whole(spawned, monkeypatch):
+    if spawned:  # as on Windows and macOS
+        monkeypatch.setattr("app.workers.PROCESSES", multiprocessing.get_context("spawn"))
     array = np.random.default_rng(0).random((500, 300))
 
     async def use(workers):

@@ -13,7 +13,7 @@ import httpx
 from tests.support.service import free_port
 
 FORKS = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-FORKS.set_forkserver_preload(["app.http.launcher", "app.cli", "pytest", "httpx", "starlette.testclient"])
+FORKS.set_forkserver_preload(["app.main", "app.cli", "pytest", "httpx", "starlette.testclient"])
 
 
 def wait_until(condition, seconds=120):

@@ -10,9 +10,9 @@ from pydantic import Field, PlainValidator
 from app.decoding import bulk
 from app.decoding.queries import CalibrateQuery
 from app.decoding.routes.decode import Counts
+from app.decoding.sessions import sessions_of
 from app.http.openapi import takes
 from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
-from app.service import service_of
 from cortexserve.errors import LimitError
 from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire import limits
@@ -49,7 +49,7 @@ class CalibrateBody(Body):
 @router.post("/calibrate", openapi_extra=takes(CalibrateBody))
 async def calibrate(request: Request, query: Annotated[CalibrateQuery, Query()]) -> CalibrationReport:
     """Fit the session to today's spikes, and to its EMG if given. It is stored before it is acknowledged."""
-    sessions = service_of(request).sessions
+    sessions = sessions_of(request)
     job = partial(bulk.propose, partial(_parse, await read_body(request), query.force))
     fit = await sessions.recalibrate(
         query.session_id, query.decoder, lambda *own: unless_gone(request, sessions.workers.run(job, *own))

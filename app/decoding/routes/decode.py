@@ -11,11 +11,11 @@ from starlette.datastructures import QueryParams
 
 from app.decoding import bulk
 from app.decoding.queries import BinNumber, DecodeQuery
+from app.decoding.sessions import sessions_of
 from app.http.errors import REFUSALS, invalid
 from app.http.openapi import NPY_ANSWER, asks, takes
 from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
 from app.http.responses import json_response, npy_response, wants_npy
-from app.service import service_of
 from cortexserve.counts import as_counts
 from cortexserve.errors import InputError
 from cortexserve.wire import limits
@@ -64,7 +64,7 @@ _LIVE_BODY = msgspec.json.Decoder(_LiveBody)
 async def decode(request: Request) -> Response:
     """Decode one bin or many. With a .npy body, `start` goes in the query, and the answer is .npy too."""
     query = _read_query(request.scope["query_string"])
-    sessions, body = service_of(request).sessions, await read_body(request)
+    sessions, body = sessions_of(request), await read_body(request)
     if len(body) <= (SMALL_NPY_BYTES if is_npy(body) else SMALL_JSON_BYTES):
         spikes, start = _parse(body, query.start)
     else:

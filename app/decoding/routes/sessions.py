@@ -8,10 +8,10 @@ from fastapi import APIRouter, Query, Request, Response
 
 from app.decoding import bulk
 from app.decoding.queries import SessionId
+from app.decoding.sessions import sessions_of
 from app.http.openapi import BINARY
 from app.http.requests import read_body
 from app.http.responses import json_response
-from app.service import service_of
 from cortexserve.errors import NotFoundError
 from cortexserve.wire.decoding import SessionList, SessionView
 from models.emg.calibration.files import dump_calibration
@@ -25,7 +25,7 @@ FILE = {"content": {"application/octet-stream": BINARY}}
 async def list_sessions(request: Request) -> Response:
     """The sessions in this replica's memory."""
     views = []
-    for served in list(service_of(request).sessions.here.values()):
+    for served in list(sessions_of(request).here.values()):
         views.append(served.view())
         await asyncio.sleep(0)  # a long list must not hold up live bins
     return json_response(SessionList(views))
@@ -36,26 +36,26 @@ async def show_session(
     request: Request, session_id: SessionId, recent: Annotated[int, Query(ge=0)] = 0
 ) -> SessionView:
     """One session. `recent` adds up to the last 128 bins. Looking changes nothing."""
-    return (await service_of(request).sessions.require(session_id)).view(recent)
+    return (await sessions_of(request).require(session_id)).view(recent)
 
 
 @router.post("/{session_id}/reset")
 async def reset_session(request: Request, session_id: SessionId) -> SessionView:
     """Clear the decoder's state and the bin count, and keep the calibration."""
-    return (await service_of(request).sessions.reset(session_id)).view()
+    return (await sessions_of(request).reset(session_id)).view()
 
 
 @router.delete("/{session_id}")
 async def delete_session(request: Request, session_id: SessionId) -> dict[str, str]:
     """Forget the session, and its calibrations for the decoders now served."""
-    await service_of(request).sessions.delete(session_id)
+    await sessions_of(request).delete(session_id)
     return {"deleted": session_id}
 
 
 @router.get("/{session_id}/calibration", response_class=Response, responses={200: FILE})
 async def export_calibration(request: Request, session_id: SessionId) -> Response:
     """The stored calibration as a file, which holds fitted weights and no recorded bins."""
-    sessions = service_of(request).sessions
+    sessions = sessions_of(request)
     fit = await sessions.calibrations.get(session_id)
     if fit is None:
         raise NotFoundError("This session has no calibration for the decoders now served.", "no_calibration")
@@ -70,7 +70,7 @@ async def import_calibration(
 ) -> SessionView:
     """Replace the session's calibration with an exported one, which keeps its age. Unless `decoder` is
     given, the session moves to whichever has the weights that it was made for."""
-    sessions = service_of(request).sessions
+    sessions = sessions_of(request)
     job = partial(bulk.read_calibration, await read_body(request), [] if decoder else list(sessions.runners))
     await sessions.recalibrate(session_id, decoder, partial(sessions.workers.run, job))
     return (await sessions.require(session_id)).view()

@@ -10,10 +10,11 @@ import msgspec
 import numpy as np
 from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
 
+from app.decoding.express import Express
 from app.decoding.queries import LiveQuery
+from app.decoding.sessions import sessions_of
 from app.http.errors import counted
 from app.http.protocols import DIRECT
-from app.service import Service, service_of
 from cortexserve.errors import InputError, LimitError, OverloadedError
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Decoded, Status
@@ -27,11 +28,10 @@ MIN_BACKLOG_FRAMES = 4
 
 @router.websocket("/decode/stream")
 async def decode_frames(socket: WebSocket, query: Annotated[LiveQuery, Query()]) -> None:
-    service = service_of(socket)
-    session = (await service.sessions.find(query.session_id, query.decoder)).session
+    session = (await sessions_of(socket).find(query.session_id, query.decoder)).session
     await socket.accept()
     status = session.status()
-    connection = _Connection(service, socket, query, status)
+    connection = _Connection(socket, query, status)
     answering = asyncio.create_task(connection.answer_frames())
     try:
         with suppress(WebSocketDisconnect):
@@ -45,8 +45,9 @@ class _Connection:
     """Frames are read as they come and answered in order. Reading ahead is what makes a backlog visible:
     left in the socket, it would grow into lag that no one is told of."""
 
-    def __init__(self, service: Service, socket: WebSocket, query: LiveQuery, status: Status) -> None:
-        self._service, self._socket, self.query = service, socket, query
+    def __init__(self, socket: WebSocket, query: LiveQuery, status: Status) -> None:
+        self._sessions, self._socket, self.query = sessions_of(socket), socket, query
+        self._express: Express = socket.app.state.service.express
         self._backlog: deque[tuple[float, int, Any]] = deque()
         self._backlog_bytes = 0
         self._behind = asyncio.Event()
@@ -72,7 +73,7 @@ class _Connection:
         if self._behind.is_set() or not START_BYTES < len(frame) <= limits.FRAME_BYTES:
             return False
         start, counts = unpack_frame(frame, "u1")
-        return start <= limits.LAST_START and self._service.express.offer(self, start, counts)
+        return start <= limits.LAST_START and self._express.offer(self, start, counts)
 
     def queue(self, start: int, counts: np.ndarray) -> None:
         self._backlog.append((time.monotonic(), start, counts))
@@ -85,9 +86,9 @@ class _Connection:
         if start > limits.LAST_START:
             raise InputError("start is over 2^53: is it little-endian?", "bad_frame")
         if len(self._backlog) >= MIN_BACKLOG_FRAMES:
-            step_s = self._service.sessions.runner(self._decoder).step_s
+            step_s = self._sessions.runner(self._decoder).step_s
             lag_s = max(time.monotonic() - self._backlog[0][0], len(self._backlog) * step_s)
-            if lag_s > self._service.settings.max_lag_s or self._backlog_bytes > BACKLOG_BYTES:
+            if lag_s > self._sessions.settings.max_lag_s or self._backlog_bytes > BACKLOG_BYTES:
                 raise OverloadedError("Frames arrive faster than they are answered, so this one was dropped.")
 
     async def answer_frames(self) -> None:
@@ -97,7 +98,7 @@ class _Connection:
                 _, start, counts = self._backlog.popleft()
                 self._backlog_bytes -= counts.size
                 try:
-                    answer = await self._service.sessions.decode(self.query, counts, start, _as_it_is)
+                    answer = await self._sessions.decode(self.query, counts, start, _as_it_is)
                 except Exception as error:
                     await self.send([_refusal(start, error)])
                 else:

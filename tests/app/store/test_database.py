@@ -78,7 +78,13 @@ def test_the_store_works_on_an_old_sqlite_itself(tmp_path):
         "import os, sys; sys.setdlopenflags(os.RTLD_LAZY); import sqlite3, pytest; "
         "assert sqlite3.sqlite_version_info < (3, 32); sys.exit(pytest.main(sys.argv[1:]))"
     )
-    tests = [__file__, "tests/operations/test_format_1.py", "-k", "not old_sqlite", f"--basetemp={tmp_path}"]
+    tests = [
+        __file__,
+        "tests/app/operations/test_format_1.py",
+        "-k",
+        "not old_sqlite",
+        f"--basetemp={tmp_path}",
+    ]
     environment = os.environ | {"LD_LIBRARY_PATH": libraries}
     subprocess.run([sys.executable, "-c", program, *tests], cwd=ROOT, env=environment, check=True)
 

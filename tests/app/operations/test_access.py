@@ -7,7 +7,6 @@ import pytest
 from starlette.testclient import TestClient, WebSocketDenialResponse
 
 from app.cli import dispatch
-from app.http import launcher as server
 from app.main import create_app
 from app.settings import Settings, read_settings
 from cortexserve.errors import InputError
@@ -54,7 +53,7 @@ def stream_refusal(client, headers=()):
 def started(monkeypatch):
     """What `cortexserve serve` would listen on."""
     calls = []
-    monkeypatch.setattr(server, "run_server", lambda settings, host, port: calls.append((host, port)))
+    monkeypatch.setattr("app.main.serve", lambda settings, host, port: calls.append((host, port)))
     return calls
 
 

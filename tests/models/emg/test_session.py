@@ -1,4 +1,4 @@
-"""A session with no server. tests/service checks that the service gives the same."""
+"""A session with no server. tests/app/decoding checks that the service gives the same."""
 
 import time
 

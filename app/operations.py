@@ -6,7 +6,8 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse
 
-from app.service import service_of
+from app.decoding.sessions import sessions_of
+from app.service import Service
 from cortexserve import __version__
 from cortexserve.errors import UnavailableError
 
@@ -22,7 +23,7 @@ async def health() -> dict[str, str]:
 @router.get("/readyz")
 async def ready(request: Request) -> dict[str, str]:
     """The decoders are making progress. The database does not count, since live bins go on without it."""
-    for name, runner in service_of(request).sessions.runners.items():
+    for name, runner in sessions_of(request).runners.items():
         if not await runner.is_ready():
             raise UnavailableError(f"{name} is stuck or failing: restart this replica.", "not_ready")
     return {"status": "ready"}
@@ -31,7 +32,7 @@ async def ready(request: Request) -> dict[str, str]:
 @router.get("/models")
 async def models(request: Request) -> dict[str, Any]:
     """What is served, on which device, and whether each decoder keeps up. `decoder` is the default one."""
-    service = service_of(request)
+    service: Service = request.app.state.service
     decoders = {name: runner.describe() for name, runner in service.sessions.runners.items()}
     return {
         "version": __version__,

@@ -11,7 +11,7 @@ import pytest
 def test_each_configuration_agrees_with_the_plain_pass_in_the_interpreter():
     done = subprocess.run(
         [sys.executable, "-m", "tests.support.interpreter"],
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
