@@ -17,7 +17,7 @@ import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from app.http.launcher import HEADER_BYTES
+from app.http.protocols import HEADER_BYTES
 from app.settings import Settings
 from app.store.database import Store
 from cortexserve.simulate.cohorts import simulate_cohort

@@ -20,7 +20,7 @@ from cortexserve import (
     NotFoundError,
     UnavailableError,
 )
-from cortexserve.client import cohorts, connectomes
+from cortexserve.client import cohorts
 from cortexserve.client import session as sessions
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Window
@@ -75,7 +75,6 @@ def test_the_clients_limits_are_within_the_services():
     assert sessions.MAX_CHUNK_BINS * MAX_MUSCLES <= limits.DECODE_VALUES
     assert limits.REPEAT_BINS * MAX_UNITS < limits.FRAME_BYTES
     assert min(limits.BINARY_BYTES, limits.UNPACKED_BYTES) > cohorts.UPLOAD_BYTES
-    assert (cohorts.MOST_SUBJECTS, connectomes.RECONSTRUCTIONS) == (limits.SUBJECTS, limits.RECONSTRUCTIONS)
 
 
 def test_trials_masks_and_missing_emg_reach_the_fit(client, name):

@@ -114,7 +114,7 @@ def test_confounding_is_detected(counts, confounded):
 def test_sites_of_one_diagnosis_are_refused_with_the_reason_and_a_way_on():
     cohort = simulate_cohort(60, sites=1, effect=0.3, parcels=20)
     cohort.sites = ["clinic" if label else "campus" for label in cohort.labels]
-    with pytest.raises(InputError, match=r"confounded.*clinic has 30 of 30.*--offsets none") as refusal:
+    with pytest.raises(InputError, match=r"confounded.*clinic has 30 of 30.*offsets=.none.") as refusal:
         out_of_fold(cohort)
     assert refusal.value.code == "sites_confounded"
     for offsets in ("none", "controls"):
