@@ -104,7 +104,8 @@ def interference(inputs: Inputs) -> None:
     replay = "/decode?session_id=replay", pack_npy(inputs.recording.spikes), binary
     vectors = inputs.cohort.vectors.astype(float).round(4)
     in_json = "/abide/embed", json.dumps({"vectors": vectors[:300].tolist()}).encode(), {}
-    report = "/abide/report", pack_npy(inputs.cohort.vectors[:300]), binary
+    form = httpx.Request("POST", "/", files={"files": ("cohort.npz", inputs.cohort_file(300).read_bytes())})
+    report = "/abide/report", form.read(), {"content-type": form.headers["content-type"]}
     loads = {
         "nothing else": [],
         "300-subject JSON calls to tangent": [in_json],

@@ -30,7 +30,9 @@ class Server:
 
 def resident_mb(process: psutil.Process) -> float:
     with suppress(psutil.Error):
-        return sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]) / 2**20
+        # Workers share most of their pages, which Linux's proportional size counts once.
+        sizes = [each.memory_full_info() for each in [process, *process.children(recursive=True)]]
+        return sum(getattr(size, "pss", size.rss) for size in sizes) / 2**20
     return 0.0
 
 
@@ -40,7 +42,7 @@ def peak_memory(process: psutil.Process) -> Iterator[list[float]]:
     samples, done = [resident_mb(process)], threading.Event()
 
     def sample() -> None:
-        while not done.wait(0.05):
+        while not done.wait(0.25):
             samples.append(resident_mb(process))
 
     threading.Thread(target=sample, daemon=True).start()

@@ -16,6 +16,8 @@ from cortexserve.wire.frames import NPY_TYPE
 BINARY_TYPES = (NPY_TYPE.encode(), b"application/octet-stream", b"multipart/form-data")
 # A long answer goes out in pieces, so that live bins get through and a reader that has stopped shows.
 PIECE_BYTES = 2**17
+# Between the pieces of a large body. Flat out, its sender and we would keep two cores from a rig beside us.
+UPLOAD_PAUSE_S = 0.001
 
 
 class Memory:
@@ -79,6 +81,7 @@ class _Transfer:
             if self._held > limits.MIB:
                 limits.check_body(self._held, self.limit)
                 self._memory.require_room()
+                await asyncio.sleep(UPLOAD_PAUSE_S)
         return message
 
     async def _receive_more(self) -> Message:
