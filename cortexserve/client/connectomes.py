@@ -143,7 +143,9 @@ class ConnectomeRoutes:
             )
             raise LimitError(f"{error.detail} {remedy}", error.code) from None
         answer.vectors, answer.phenotype = np.array(answer.vectors, np.float32), _columns(answer.phenotype)
-        cohort = Cohort(**{name: getattr(answer, name) for name in Cohort.__annotations__})
+        cohort = Cohort(
+            **{name: value for name, value in vars(answer).items() if name in Cohort.__annotations__}
+        )
         unreadable = {entry["file"]: entry["reason"] for entry in answer.unreadable}
         found = Files(cohort, unreadable, answer.rows_without_subject, answer.subjects_without_row)
         for name in ("unreadable", "rows_without_subject", "subjects_without_row"):

@@ -1,10 +1,20 @@
 """A cohort: connectomes in one convention, with what is known about each scan."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from cortexserve.atlas import Atlas, atlas_for, parcel_count
+from cortexserve.wire.connectomes import FileUse
+
+# What tells one person's scans apart in an id: all that follows a BIDS label, or a numbered occasion.
+OCCASION = re.compile(
+    r"(\bsub-[a-z0-9]+)_[^#]*$|[_-](?:(?:ses|run|task)-[a-z0-9]+|(?:ses|session|run|visit|condition)[_-]?\d+)",
+    re.IGNORECASE,
+)
 
 
 def _unset() -> np.ndarray:
@@ -18,6 +28,7 @@ class Cohort:
     `vectors` is float32 (scans, edges): Fisher z in `numpy.triu_indices(n, 1)` order, NaN for a missing edge.
     `labels` is 1 for ASD and 0 for a control. What is unknown is NaN in an array of numbers, None in `sites`
     and "" in a text column of `phenotype`, where `sex` is "M" or "F". Fields left out are filled as unknown.
+    `files` names each scan's files, and `named_atlas` is the atlas where its size alone does not tell it.
     """
 
     ids: list[str]
@@ -29,11 +40,14 @@ class Cohort:
     n_timepoints: np.ndarray = field(default_factory=_unset)
     mean_fd: np.ndarray = field(default_factory=_unset)
     phenotype: dict[str, np.ndarray] = field(default_factory=dict)
+    files: list[list[str]] = field(default_factory=list)
+    named_atlas: Atlas | None = None
 
     def __post_init__(self) -> None:
         count = len(self.ids)
         self.read_as = self.read_as or [""] * count
         self.flags = self.flags or [[] for _ in range(count)]
+        self.files = self.files or [[] for _ in range(count)]
         self.sites = self.sites or [None] * count
         for name in ("labels", "n_timepoints", "mean_fd"):
             known = getattr(self, name)
@@ -41,6 +55,19 @@ class Cohort:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def atlas(self) -> Atlas:
+        return self.named_atlas or atlas_for(parcel_count(self.vectors.shape[1]))
+
+    @property
+    def people(self) -> list[str]:
+        """Whose each scan is: its `participant_id` if that is a column, or its id without session and run."""
+        stated = self.phenotype.get("participant_id", [""] * len(self))
+        return [
+            str(person) if person and person == person else OCCASION.sub(r"\1", name)
+            for person, name in zip(stated, self.ids, strict=True)
+        ]
 
     def take(self, indices: Any) -> "Cohort":
         """A copy of the scans that `indices` picks: numbers, a mask or a slice."""
@@ -55,17 +82,25 @@ class Cohort:
             self.n_timepoints[rows],
             self.mean_fd[rows],
             {name: column[rows] for name, column in self.phenotype.items()},
+            [self.files[row] for row in rows],
+            self.named_atlas,
         )
 
 
 @dataclass
 class Files:
-    """What was read, and what was left out: `unreadable` gives each such file its reason."""
+    """What was read, and what was left out: `unreadable` gives each such file its reason.
+
+    `account` says what became of every file. `columns` names the table's column for each fact that it gave:
+    `id`, `session`, `diagnosis`, `site`, `age`, `sex`, `mean_fd` and `n_timepoints`.
+    """
 
     cohort: Cohort
     unreadable: dict[str, str] = field(default_factory=dict)
     rows_without_subject: list[str] = field(default_factory=list)
     subjects_without_row: list[str] = field(default_factory=list)
+    account: list[FileUse] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)
 
 
 def concatenate(cohorts: Sequence[Cohort]) -> Cohort:
@@ -83,6 +118,8 @@ def concatenate(cohorts: Sequence[Cohort]) -> Cohort:
         np.concatenate([cohort.n_timepoints for cohort in cohorts]),
         np.concatenate([cohort.mean_fd for cohort in cohorts]),
         {name: _column(cohorts, name) for name in names},
+        [files for cohort in cohorts for files in cohort.files],
+        cohorts[0].named_atlas,
     )
 
 

@@ -163,6 +163,17 @@ class SiteList:
 
 
 @dataclass
+class FileUse:
+    """What became of a file. `scan` is the id that it went into, if just one. `detail` says as what it was
+    used, or why it was not."""
+
+    file: str
+    status: Literal["used", "passed_over", "unreadable"]
+    scan: str
+    detail: str
+
+
+@dataclass
 class ReadAnswer:
     """A request for the routes that score, as it stands. null is missing or unknown."""
 
