@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from cortexserve.atlas import Atlas
+from cortexserve.cohort import Cohort
 from cortexserve.errors import ConflictError
+from models.connectome.target import AUTISM
 
 NOTICE = "For research only. These results are not a diagnosis and must not guide anyone's care."
 
@@ -17,7 +19,10 @@ Arrays = dict[str, np.ndarray]
 
 
 class Output(NamedTuple):
-    """embeddings (subjects, width), reconstructions (subjects, edges), and log-odds of ASD (subjects,)."""
+    """embeddings (subjects, width), reconstructions (subjects, edges), and `logits` (subjects,).
+
+    These are log-odds of the target's case group, or a continuous target in its own units.
+    """
 
     embeddings: np.ndarray
     reconstructions: np.ndarray
@@ -36,6 +41,7 @@ class ConnectomeModel(ABC):
     name: str
     embedding_width: int
     scored = False
+    target = AUTISM  # what the score is about, if there is one
     device = torch.device("cpu")
     explain_steps, explain_batch = 32, 16  # points along the path, and how many are in memory at once
 
@@ -54,6 +60,10 @@ class ConnectomeModel(ABC):
     @abstractmethod
     def run(self, features: np.ndarray) -> Output:
         """Each subject's output depends on that subject's features alone."""
+
+    def adjust(self, logits: np.ndarray, cohort: Cohort) -> np.ndarray:
+        """The `logits` of `run`, allowing for what else is known of each scan."""
+        return logits
 
     def logits(self, features: Tensor) -> Tensor:
         """The log-odds of `run` as a differentiable function, on `device`."""
@@ -76,6 +86,7 @@ class ConnectomeModel(ABC):
             "edges": self.atlas.n_edges,
             "embedding_width": self.embedding_width,
             "scored": self.scored,
+            "target": self.target.describe() if self.scored else None,
             "sites": sorted(self.sites),
             "device": str(self.device),
             "metrics": self.metrics,

@@ -13,6 +13,7 @@ from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.cortex.model import CortexModel
 from models.connectome.networks import Networks
 from models.connectome.tangent.model import TangentModel
+from models.connectome.target import Target
 from models.devices import choose_device
 
 KINDS: dict[str, type[CortexModel] | type[TangentModel]] = {"cortex": CortexModel, "tangent": TangentModel}
@@ -41,6 +42,8 @@ def from_checkpoint(
         model = kind.from_state(atlas_for(config["parcels"]), config, tensors, chosen)
         if model.centre.shape[1] != model.atlas.n_edges:
             raise ValueError("the weights and the atlas differ in size")
+        if target := config.get("target"):
+            model.target = Target(target["name"], target["groups"] and tuple(target["groups"]))
         model.reference = _group(tensors, "reference.") or None
         for number, name in enumerate(config["sites"]):
             model.sites[name] = _group(tensors, f"sites.{number}.")
@@ -63,7 +66,12 @@ def save_connectome_model(folder: Path, model: ConnectomeModel, metrics: dict[st
     groups |= {f"sites.{number}.": site for number, site in enumerate(model.sites.values())}
     for prefix, arrays in groups.items():
         tensors |= {prefix + name: torch.tensor(array) for name, array in arrays.items()}
-    config = {"model": model.name, "atlas": model.atlas.name, "parcels": model.atlas.n_parcels}
+    config: dict[str, Any] = {
+        "model": model.name,
+        "atlas": model.atlas.name,
+        "parcels": model.atlas.n_parcels,
+    }
+    config |= {"target": model.target.describe()}
     save_checkpoint(folder, {**config, **settings, "sites": list(model.sites)}, tensors, metrics, readme)
 
 
