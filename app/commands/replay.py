@@ -18,7 +18,7 @@ FILES = ("predictions.npz", "emg.png", "summary.json")
 
 def add_options(parser: Parser) -> None:
     add = parser.add_argument
-    add("recording", type=Path, metavar="RECORDING", help="a .npz, .nwb or .zarr recording")
+    add("recording", type=Path, metavar="RECORDING", help="a .npz, .nwb, .zarr or .record file")
     add("--calibration-s", type=float, default=60.0, help="calibrate on so many seconds from the start (60)")
     add("--labels", action=BooleanOptionalAction, default=True, help="calibrate on the EMG too (default)")
     add("--seconds", type=float, help="stream only this much of the rest")
@@ -53,6 +53,8 @@ def run(options: Namespace) -> None:
         # Only NWB holds the spike times, to bin at the size that a checkpoint takes.
         bin_size_s = decoder.get("bin_size_s") if recording.suffix.lower() == ".nwb" else None
         start, rest = _split(read_recording(recording, bin_size_s=bin_size_s), calibration_s, seconds)
+        if options.labels and not start.labelled:
+            raise InputError(f"{recording} has no EMG to calibrate on. Pass", option="labels", value=False)
         replay = run_replay(client, decoder["name"], start, rest, options.labels, options.real_time)
     summary = {"recording": str(recording), "decoder": decoder["name"], **summarise(replay), "out": str(out)}
     save_results([out / name for name in FILES], replay, summary)

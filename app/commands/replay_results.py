@@ -58,7 +58,7 @@ def save_results(paths: list[Path], run: Run, summary: dict[str, Any]) -> None:
 def _recorded(run: Run) -> np.ndarray:
     """The recording's EMG in the decoder's order of muscles, NaN for one that it lacks."""
     columns = match_names(run.streamed.muscles, run.calibration.muscles)
-    return np.where(columns >= 0, run.streamed.emg[:, columns], np.nan)
+    return np.pad(run.streamed.emg, ((0, 0), (0, 1)), constant_values=np.nan)[:, columns]
 
 
 def _plot(path: Path, run: Run, summary: dict[str, Any]) -> None:

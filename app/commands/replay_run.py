@@ -36,10 +36,11 @@ def run_replay(
     session = client.session(f"replay-{secrets.token_hex(8)}", decoder=decoder)
     try:
         with progress("Calibrating", None):
+            parts = start.stretches() or [start]
             report = session.calibrate(
-                start.spikes,
-                start.emg if labels else None,
-                mask=start.mask if labels else None,
+                [part.spikes for part in parts],
+                [part.emg for part in parts] if labels else None,
+                mask=[part.mask for part in parts] if labels else None,
                 bin_size_s=start.bin_size_s,
                 muscles=start.muscles if labels else None,
                 unit_ids=start.unit_ids,

@@ -26,11 +26,49 @@ def add_options(parser: Parser) -> None:
     add("--sites", type=between(1, 1000), default=4, help="4 by default")
     add("--subtypes", type=between(1, 100), default=1, help="1 by default")
     add("--seed", type=between(0), default=0, help="another seed is another animal and other subjects")
+    parser.add_flag("--falcon", "write FALCON M1's NWB files instead, to rehearse a submission")
     parser.add_flag("--overwrite", "replace files of the same names")
     parser.add_json()
 
 
 def run(options: Namespace) -> None:
+    days = options.days or options.falcon
+    if days and options.seconds / options.bin_size_s * (options.units + options.muscles) > MAX_DAY_VALUES:
+        raise LimitError(f"A simulated day holds at most {MAX_DAY_VALUES:,} values: lower --seconds.")
+    (_write_falcon if options.falcon else _write_days_and_cohort)(options)
+
+
+def _write_falcon(options: Namespace) -> None:
+    from cortexserve.simulate.falcon import DANDISET, write_dandiset, write_test_phase
+
+    folder, seconds, seed = options.folder, options.seconds, options.seed
+    if (options.units, options.muscles, options.bin_size_s) != (64, 16, 0.02) or not seconds >= 30:
+        raise InputError("--falcon takes 64 units, 16 muscles, bins of 0.02 s, and at least 30 seconds.")
+    # Even --overwrite must not cost anyone the real dandiset.
+    note, private = folder / DANDISET / "SIMULATED", folder / "m1" / "eval"
+    taken = next((path for path in (note.parent, private) if path.exists()), None)
+    if taken and not (options.overwrite and note.exists()):
+        remedy = ", or pass --overwrite" if note.exists() else ": it may hold real data"
+        raise InputError(f"{taken} exists already. Choose another folder{remedy}.")
+    note.parent.mkdir(parents=True, exist_ok=True)
+    note.write_text("Written by `cortexserve simulate --falcon`. None of it is real data.\n", "utf-8")
+    with progress("Simulating", None):
+        short_s = min(16, seconds / 3)
+        files = write_dandiset(
+            folder, calibration_s=seconds, minival_s=short_s, held_out_s=min(90, seconds), seed=seed
+        )
+        files += write_test_phase(private, after_s=seconds, seconds=short_s, seed=seed)
+    if options.json:
+        print(json.dumps({"recordings": list(map(str, files)), "cohort": None}))
+        return
+    data, bundle = _quoted(note.parent), _quoted(folder / "bundle")
+    print(f"{note.parent}: the dandiset's calibration and minival files\n{private}: the private split")
+    print("\nAll of it is simulated. Try:")
+    print(f"  python -m training.falcon bundle --decoder linear --data {data} --out {bundle}")
+    print(f"  python -m training.falcon run --bundle {bundle} --data {_quoted(folder)} --phase test")
+
+
+def _write_days_and_cohort(options: Namespace) -> None:
     from cortexserve.cohort import write_cohort
     from cortexserve.recording import write_recording
     from cortexserve.simulate.cohorts import simulate_cohort
@@ -43,8 +81,6 @@ def run(options: Namespace) -> None:
     paths = [*recordings, *([cohort] if cohort else [])]
     if not paths:
         raise InputError("With --days 0 and --subjects 0 there is nothing to write.")
-    if days and seconds / bin_size_s * (units + muscles) > MAX_DAY_VALUES:
-        raise LimitError(f"A simulated day holds at most {MAX_DAY_VALUES:,} values: lower --seconds.")
     if not options.overwrite and (taken := next((path for path in paths if path.exists()), None)):
         raise InputError(f"{taken} exists already. Choose another folder, or pass --overwrite.")
 

@@ -1,7 +1,10 @@
 """Putting the units and muscles of several recordings in one order."""
 
 import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from cortexserve.errors import InputError
 from cortexserve.recording.arrays import Recording, listed, match_names, same_bins
@@ -10,16 +13,23 @@ logger = logging.getLogger(__name__)
 
 
 def with_muscles(recording: Recording, muscles: tuple[str, ...]) -> Recording:
+    """With these columns of EMG, missing throughout for a muscle that it lacks."""
+    if recording.muscles == muscles:
+        return recording
     columns = match_names(recording.muscles, muscles)
-    if absent := [name for name, column in zip(muscles, columns, strict=True) if column < 0]:
-        raise InputError(
-            f"{recording.name} lacks the muscles {listed(absent)}; it has {listed(recording.muscles)}. "
-            "Keep those that all recordings share with `python -m training.prepare --muscles`."
-        )
-    return replace(recording, emg=recording.emg.take(columns, axis=1), muscles=muscles)
+    absent = [name for name, column in zip(muscles, columns, strict=True) if column < 0]
+    if absent and recording.muscles:
+        logger.warning("%s lacks the muscles %s, and is used for its others.", recording.name, listed(absent))
+
+    def arranged(values: np.ndarray) -> np.ndarray:
+        return np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan).take(columns, axis=1)
+
+    decoded = None if recording.decoded is None else arranged(recording.decoded)
+    return replace(recording, emg=arranged(recording.emg), decoded=decoded, muscles=muscles)
 
 
-def aligned(recordings: list[Recording]) -> list[Recording]:
+def aligned(recordings: list[Recording], muscles: Sequence[str] = ()) -> list[Recording]:
+    """Each with the units of all, and with `muscles` or else the muscles of all."""
     first = recordings[0]
     for other in recordings[1:]:
         if not same_bins(other.bin_size_s, first.bin_size_s):
@@ -27,18 +37,26 @@ def aligned(recordings: list[Recording]) -> list[Recording]:
                 f"{other.name} has bins of {other.bin_size_s:g} s and {first.name} of "
                 f"{first.bin_size_s:g} s. Use recordings with one bin size."
             )
-        with_muscles(first[:0], other.muscles)  # a muscle that only a later recording has is refused too
-    matched = [replace(with_muscles(one, first.muscles), bin_size_s=first.bin_size_s) for one in recordings]
+    held = _union(one.muscles for one in recordings)
+    if unknown := [name for name, at in zip(muscles, match_names(held, muscles), strict=True) if at < 0]:
+        raise InputError(f"No recording has the muscles {listed(unknown)}. They have: {listed(held)}.")
+    kept = tuple(muscles) or held
+    matched = [replace(with_muscles(one, kept), bin_size_s=first.bin_size_s) for one in recordings]
 
     reference = next((one for one in matched if one.unit_ids), first)
     for other in matched:
         _check_units(other, reference)
     if reference.unit_ids is None:
         return matched
+    every = _union(one.unit_ids or () for one in matched)
+    return [_with_units(one, one.unit_ids or reference.unit_ids, every) for one in matched]
+
+
+def _union(lists: Iterable[Sequence[str]]) -> tuple[str, ...]:
     every: dict[str, str] = {}
-    for unit in (unit for one in matched for unit in one.unit_ids or ()):
-        every.setdefault(unit.casefold(), unit)
-    return [_with_units(one, one.unit_ids or reference.unit_ids, tuple(every.values())) for one in matched]
+    for name in (name for names in lists for name in names):
+        every.setdefault(name.casefold(), name)
+    return tuple(every.values())
 
 
 def _check_units(one: Recording, reference: Recording) -> None:

@@ -16,7 +16,9 @@ from cortexserve.errors import InputError
 class Recording:
     """`spikes` is uint8 (bins, units); `emg` is float32 (bins, muscles), NaN where missing.
 
-    `mask` (bins,) is true for the bins to fit and score on.
+    `mask` (bins,) is true for the bins to fit and score on. `outage` (bins,), if there was any, is true
+    where the units were not being recorded; the mask is false there. With no EMG there are no muscles.
+    A session's record also has its output, `decoded` (bins, muscles), and the name of the decoder.
     """
 
     name: str
@@ -26,12 +28,36 @@ class Recording:
     muscles: tuple[str, ...]
     bin_size_s: float
     unit_ids: tuple[str, ...] | None = None
+    outage: np.ndarray | None = None
+    decoded: np.ndarray | None = None
+    decoded_by: str | None = None
 
     def __len__(self) -> int:
         return len(self.spikes)
 
     def __getitem__(self, bins: slice) -> "Recording":
-        return replace(self, spikes=self.spikes[bins], emg=self.emg[bins], mask=self.mask[bins])
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        cut: dict[str, Any] = {name: array[bins] for name, array in arrays.items()}
+        return replace(self, **cut)
+
+    @property
+    def observed(self) -> np.ndarray:
+        """True for the bins whose counts are real, which are all that statistics of the spikes may take."""
+        return np.ones(len(self), bool) if self.outage is None else ~self.outage
+
+    @property
+    def labelled(self) -> bool:
+        """Whether it has any EMG to fit or score on."""
+        return bool(np.isfinite(self.emg).any(axis=1)[self.mask].any())
+
+    def stretches(self) -> list["Recording"]:
+        """The parts between its outages."""
+        return [self[first:end] for first, end in runs(self.observed)]
+
+
+def runs(marks: np.ndarray) -> np.ndarray:
+    """The first index of each run of true values, and the index after its last: (runs, 2)."""
+    return np.flatnonzero(np.diff(marks, prepend=False, append=False)).reshape(-1, 2)
 
 
 def match_names(names: Sequence[str], reference: Sequence[str]) -> np.ndarray:
@@ -49,26 +75,35 @@ def _positions(names: Sequence[str]) -> dict[str, int]:
 
 
 def checked(name: str, arrays: Mapping[str, Any]) -> Recording:
-    if absent := [key for key in ("spikes", "emg", "muscles", "bin_size_s") if arrays.get(key) is None]:
+    labelled = any(np.size(arrays[key]) for key in ("emg", "muscles") if arrays.get(key) is not None)
+    needed = ("spikes", "emg", "muscles", "bin_size_s") if labelled else ("spikes", "bin_size_s")
+    if absent := [key for key in needed if arrays.get(key) is None]:
         raise InputError(f"A recording needs {', '.join(absent)}; this holds {listed(arrays) or 'nothing'}.")
-    spikes, emg = np.asarray(arrays["spikes"]), _emg(arrays["emg"])
+    spikes = np.asarray(arrays["spikes"])
     if spikes.ndim != 2 or spikes.size == 0:
         raise InputError(f"spikes is shaped {spikes.shape}, but must be bins × units.")
+    emg = _emg(arrays["emg"]) if labelled else np.empty((len(spikes), 0), np.float32)
     if len(spikes) != len(emg):
         turned = spikes.shape[1] in emg.shape or len(spikes) == emg.shape[1]
         raise InputError(
             f"spikes is shaped {spikes.shape} and emg {emg.shape}, but both need one row per bin. "
             + ("Transpose them so that time comes first." if turned else "Cut them to one time axis.")
         )
-    ids = arrays.get("unit_ids")
+    ids, decoded, decoder = (arrays.get(key) for key in ("unit_ids", "decoded", "decoded_by"))
+    if decoded is not None and np.shape(decoded) != emg.shape:
+        raise InputError(f"decoded is shaped {np.shape(decoded)}, but must be like emg: {emg.shape}.")
+    outage = _marks(arrays, "outage", len(spikes), False)
     return Recording(
         name=name,
         spikes=np.ascontiguousarray(as_counts(spikes)),
         emg=emg,
-        mask=_mask(arrays.get("mask"), len(spikes)),
-        muscles=_names(arrays["muscles"], "muscles", "emg", emg.shape),
+        mask=_marks(arrays, "mask", len(spikes), True) & ~outage,
+        muscles=_names(arrays["muscles"], "muscles", "emg", emg.shape) if labelled else (),
         bin_size_s=_bin_size(arrays["bin_size_s"]),
         unit_ids=None if ids is None else _names(ids, "unit_ids", "spikes", spikes.shape),
+        outage=outage if outage.any() else None,
+        decoded=None if decoded is None else np.asarray(decoded, np.float32),
+        decoded_by=None if decoder is None else str(decoder),
     )
 
 
@@ -84,11 +119,11 @@ def _emg(values: Any) -> np.ndarray:
     return emg
 
 
-def _mask(values: Any, bins: int) -> np.ndarray:
-    mask = np.ones(bins, bool) if values is None else np.ravel(values)
-    if len(mask) != bins or mask.dtype.kind not in "biuf" or ((mask != 0) & (mask != 1)).any():
-        raise InputError(f"mask must hold one true or false for each of the {bins} bins.")
-    return mask.astype(bool)
+def _marks(arrays: Mapping[str, Any], key: str, bins: int, default: bool) -> np.ndarray:
+    marks = np.full(bins, default) if arrays.get(key) is None else np.ravel(arrays[key])
+    if len(marks) != bins or marks.dtype.kind not in "biuf" or ((marks != 0) & (marks != 1)).any():
+        raise InputError(f"{key} must hold one true or false for each of the {bins} bins.")
+    return marks.astype(bool)
 
 
 def _names(values: Any, key: str, of: str, shape: tuple[int, ...]) -> tuple[str, ...]:

@@ -5,40 +5,60 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from cortexserve.errors import InputError
 from cortexserve.files import replacing, replacing_folder
 
-SUFFIXES = (".npz", ".nwb", ".zarr")
-KEYS = ("spikes", "emg", "muscles", "bin_size_s", "mask", "unit_ids")
+SUFFIXES = (".npz", ".nwb", ".zarr", ".mat")
+KEYS = ("spikes", "emg", "muscles", "bin_size_s", "mask", "unit_ids", "outage", "decoded", "decoded_by")
 FALCON_SPLIT = re.compile(r"held[-_](in|out)[-_](calib|minival|eval|oracle)", re.IGNORECASE)
 CHUNK_BINS = 32_768
 
 logger = logging.getLogger(__name__)
 
 
-def import_extra(package: str) -> ModuleType:
+@dataclass(frozen=True)
+class Fields:
+    """What an NWB or MATLAB file does not say for itself.
+
+    `emg` names the series, containers or fields with the outputs, and `muscle_names` their columns, in order.
+    The rest are for MATLAB, where `muscle_names` may also name the fields that hold the names.
+    """
+
+    emg: tuple[str, ...] = ()
+    kind: Literal["auto", "raw", "envelope"] = "auto"
+    muscle_names: tuple[str, ...] = ()
+    spikes: str | None = None
+    times: str | None = None
+    unit_ids: str | None = None
+
+
+def import_extra(package: str, extra: str = "nwb") -> ModuleType:
     try:
         return importlib.import_module(package)
     except ImportError:
-        raise InputError(f"This format needs {package}: run `pip install 'cortexserve[nwb]'`.") from None
+        raise InputError(f"This format needs {package}: run `pip install 'cortexserve[{extra}]'`.") from None
 
 
-def find_recordings(paths: Iterable[Path], *, for_training: bool = False) -> list[Path]:
+def find_recordings(paths: Iterable[Path], *, for_training: bool = False, matlab: bool = False) -> list[Path]:
     """The files given, and those at any depth in the folders given, each once.
 
-    `for_training` leaves out FALCON's other splits where there are held-in calibration files.
+    `for_training` leaves out FALCON's other splits where there are held-in calibration files. Labs keep all
+    sorts of things in MATLAB files, so a folder's are taken only if it has no other recordings, or `matlab`.
     """
     files: dict[Path, Path] = {}
     for path in map(Path, paths):
         if not path.exists():
             raise InputError(f"There is no file or folder {path}.")
         found = list(_walk(path, set())) if _is_folder(path) else [path]
+        if not matlab:
+            found = [file for file in found if file.suffix.lower() != ".mat"] or found
         if not found:
             raise InputError(f"{path} holds no recordings ({', '.join(SUFFIXES)}).")
         for file in found:

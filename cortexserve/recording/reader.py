@@ -9,10 +9,11 @@ import numpy as np
 
 from cortexserve.binning import check_bin_size
 from cortexserve.errors import CortexServeError, InputError
-from cortexserve.recording.alignment import aligned, with_muscles
+from cortexserve.recording.alignment import aligned
 from cortexserve.recording.arrays import Recording, checked, same_bins
 from cortexserve.recording.files import (
     SUFFIXES,
+    Fields,
     find_recordings,
     read_npz,
     read_zarr,
@@ -20,15 +21,15 @@ from cortexserve.recording.files import (
     write_npz,
     write_zarr,
 )
-from cortexserve.recording.nwb import NwbOptions, read_nwb
+from cortexserve.recording.matlab import read_matlab
+from cortexserve.recording.nwb import read_nwb
+from cortexserve.recording.outages import with_stops
 
 logger = logging.getLogger(__name__)
 
 
-def read_recording(
-    path: Path, *, bin_size_s: float | None = None, nwb: NwbOptions | None = None
-) -> Recording:
-    """Read and check one file. NWB is binned at `bin_size_s`; the other formats must have it already."""
+def read_recording(path: Path, *, bin_size_s: float | None = None, fields: Fields | None = None) -> Recording:
+    """Read and check one file. NWB and MATLAB are binned at `bin_size_s`; the others must have it."""
     path = Path(path)
     if bin_size_s is not None:
         check_bin_size(bin_size_s)
@@ -38,13 +39,13 @@ def read_recording(
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not a recording: give a file that ends in {', '.join(SUFFIXES)}.")
     try:
-        if suffix == ".nwb":
-            arrays = read_nwb(path, nwb or NwbOptions(), bin_size_s)
+        if suffix in (".nwb", ".mat"):
+            arrays = (read_nwb if suffix == ".nwb" else read_matlab)(path, fields or Fields(), bin_size_s)
         else:
             arrays = read_npz(path) if suffix == ".npz" else read_zarr(path)
-        recording = checked(path.stem, arrays)
+        recording = with_stops(checked(path.stem, arrays), path)
     except CortexServeError as error:
-        raise type(error)(f"{path}: {error}") from None
+        raise error.within(str(path)) from None
     except Exception as error:  # zip, zlib, HDF5 and Blosc each fail in their own ways on damaged bytes
         raise InputError(
             f"{path} cannot be read as {suffix}. If it is cut short or damaged, copy or download it again "
@@ -53,7 +54,7 @@ def read_recording(
     if bin_size_s is not None and not same_bins(recording.bin_size_s, bin_size_s):
         raise InputError(
             f"{path} has bins of {recording.bin_size_s:g} s, not {bin_size_s:g} s. "
-            "Only NWB files hold the spike times to bin again."
+            "Only NWB and MATLAB files can be binned again."
         )
     return recording
 
@@ -63,26 +64,24 @@ def read_recordings(
     *,
     for_training: bool = False,
     bin_size_s: float | None = None,
-    nwb: NwbOptions | None = None,
+    fields: Fields | None = None,
     muscles: Sequence[str] = (),
     progress: Callable[[list[Path]], Iterable[Path]] = iter,
 ) -> list[Recording]:
     """Read files and folders of files, with unique names, and units and muscles in the order of the first.
 
-    A unit that a recording lacks is silent in it. `muscles` keeps only those, in that order.
-    `for_training` takes only the held-in calibration files of a FALCON dandiset.
+    A unit that a recording lacks is silent in it, and a muscle missing. `muscles` keeps only those, in that
+    order. `for_training` takes only the held-in calibration files of a FALCON dandiset.
     """
-    read: dict[Path, Recording] = {}
-    for file in progress(find_recordings(paths, for_training=for_training)):
-        recording = read_recording(file, bin_size_s=bin_size_s, nwb=nwb)
-        if muscles:
-            recording = with_muscles(recording, tuple(muscles))
-        if original := next((path for path, other in read.items() if _is_copy(recording, other)), None):
+    files = find_recordings(paths, for_training=for_training, matlab=bool(fields and fields.spikes))
+    read = [read_recording(file, bin_size_s=bin_size_s, fields=fields) for file in progress(files)]
+    kept: dict[Path, Recording] = {}
+    for file, recording in zip(files, aligned(_named(files, read), muscles), strict=True):
+        if original := next((path for path, other in kept.items() if _is_copy(recording, other)), None):
             logger.warning("%s is a copy of %s, and is left out.", file, original)
         else:
-            read[file] = recording
-    names = unique_names(list(read))
-    return aligned([replace(one, name=name) for one, name in zip(read.values(), names, strict=True)])
+            kept[file] = recording
+    return _named(list(kept), kept.values())
 
 
 def write_recording(path: Path, recording: Recording, *, overwrite: bool = False) -> None:
@@ -94,13 +93,14 @@ def write_recording(path: Path, recording: Recording, *, overwrite: bool = False
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists already. Choose another name, or remove it.")
     fields = vars(checked(recording.name, vars(recording)))
-    writer(path, {key: value for key, value in fields.items() if key != "name" and value is not None})
+    absent = ("name",) if recording.muscles else ("name", "emg", "muscles")
+    writer(path, {key: value for key, value in fields.items() if key not in absent and value is not None})
+
+
+def _named(files: list[Path], recordings: Iterable[Recording]) -> list[Recording]:
+    return [replace(one, name=name) for one, name in zip(recordings, unique_names(files), strict=True)]
 
 
 def _is_copy(one: Recording, other: Recording) -> bool:
     """Whether these are one recording twice, such as an NWB file and the Zarr made from it."""
-    return (
-        one.name == other.name
-        and np.array_equal(one.spikes, other.spikes)
-        and np.array_equal(one.emg, other.emg, equal_nan=True)
-    )
+    return np.array_equal(one.spikes, other.spikes) and np.array_equal(one.emg, other.emg, equal_nan=True)

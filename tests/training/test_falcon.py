@@ -15,6 +15,13 @@ from falcon_challenge.evaluator import DATASET_HELDINOUT_MAP
 
 from cortexserve.errors import CheckpointError, ConflictError, InputError
 from cortexserve.recording import read_recording, write_recording
+from cortexserve.simulate.falcon import (
+    HELD_IN_DATES,
+    HELD_OUT_DATES,
+    falcon_day,
+    write_dandiset,
+    write_falcon_nwb,
+)
 from cortexserve.wire.decoding import Window
 from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.linear import LinearDecoder
@@ -22,13 +29,6 @@ from models.emg.decoders.loading import load_decoder
 from models.emg.scores import r2
 from tests.support.decoders import decode
 from tests.support.evaluation import CPU, quick_model
-from tests.support.recordings import (
-    HELD_IN_DATES,
-    HELD_OUT_DATES,
-    falcon_day,
-    write_dandiset,
-    write_falcon_nwb,
-)
 from training import pretrain
 from training.evaluate import command as evaluate
 from training.falcon import CortexFMFalconDecoder
@@ -48,7 +48,8 @@ def unseen(date):
 
 @pytest.fixture(scope="module")
 def dandiset(tmp_path_factory):
-    root = write_dandiset(tmp_path_factory.mktemp("falcon"), calibration_s=SECONDS, held_out_s=SECONDS)
+    root = tmp_path_factory.mktemp("falcon") / "000941"
+    write_dandiset(root.parent, calibration_s=SECONDS, minival_s=4, held_out_s=SECONDS)
     for date in DATES:
         split = "in" if date in HELD_IN_DATES else "out"
         write_falcon_nwb(root / "eval" / f"L_{date}_held_{split}_eval.nwb", unseen(date))

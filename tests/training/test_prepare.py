@@ -4,17 +4,9 @@ import pytest
 from cortexserve.errors import InputError
 from cortexserve.recording import read_recording, read_recordings, write_recording
 from cortexserve.recording.files import find_recordings
+from cortexserve.simulate.falcon import HELD_IN_DATES, falcon_day, new_nwb, write_dandiset
 from cortexserve.simulate.recordings import simulate_recording
-from tests.support.recordings import (
-    HELD_IN_DATES,
-    add_series,
-    assert_same_recording,
-    falcon_day,
-    falcon_envelope,
-    new_nwb,
-    raw_emg,
-    write_dandiset,
-)
+from tests.support.recordings import add_series, assert_same_recording, falcon_envelope, raw_emg
 from training.prepare import cohort as prepare_cohort
 from training.prepare.command import main
 
@@ -26,7 +18,8 @@ def prepare(*arguments):
 
 
 def test_a_dandiset_and_its_prepared_copy_train_on_held_in_calibration_only(tmp_path, capsys):
-    dandiset = write_dandiset(tmp_path, calibration_s=3, minival_s=1, held_out_s=2)
+    dandiset = tmp_path / "000941"
+    write_dandiset(tmp_path, calibration_s=3, minival_s=1, held_out_s=2)
     prepare("--data", dandiset, "--out", tmp_path / "prepared")
     assert "150 bins of 20 ms, 73% in the mask; 64 units" in capsys.readouterr().out
     assert sorted(path.stem for path in (tmp_path / "prepared").iterdir()) == sorted(
@@ -73,7 +66,7 @@ def test_results_are_replaced_only_on_request_and_inputs_never(tmp_path):
 
 def test_a_refusal_is_one_line_and_writes_nothing(tmp_path):
     write_recording(tmp_path / "a.npz", DAY)
-    with pytest.raises(InputError, match="Only NWB files"):
+    with pytest.raises(InputError, match="Only NWB and MATLAB"):
         prepare("--data", tmp_path, "--out", tmp_path / "out", "--bin-size", 0.05)
     with pytest.raises(InputError, match="--out must be a folder"):
         prepare("--data", tmp_path, "--out", tmp_path / "out.zarr")

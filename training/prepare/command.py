@@ -1,4 +1,4 @@
-"""Turn NWB files into compressed Zarr recordings of spikes and EMG, or connectome files into a cohort."""
+"""Turn NWB or MATLAB files into Zarr recordings of spikes and EMG, or connectome files into a cohort."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,17 @@ def make_parser() -> Parser:
     parser.add_paths("--data", "files, or folders of them at any depth")
     add("--out", type=Path, required=True, metavar="PATH", help="the folder to write, or a cohort's .npz")
     add = parser.add_argument_group("recordings of spikes and EMG").add_argument
-    add("--emg", nargs="+", default=(), metavar="SERIES", help="the NWB series, or container, with the EMG")
+    add("--spikes", metavar="FIELD", help="MATLAB: counts, rates in Hz, or each unit's spike times")
+    add("--times", metavar="FIELD", help="MATLAB: the time of each row in seconds, or the bin size")
+    add("--unit-ids", metavar="FIELD", help="MATLAB: a lasting name for each unit")
+    add(
+        "--emg",
+        "--outputs",
+        nargs="+",
+        default=(),
+        metavar="SERIES",
+        help="the NWB series or container, or the MATLAB field, with the EMG, force or velocity",
+    )
     add(
         "--emg-kind",
         choices=("auto", "raw", "envelope"),
@@ -20,7 +30,7 @@ def make_parser() -> Parser:
         help="auto (default) takes 150 samples a second or more as raw",
     )
     add("--bin-size", type=float, metavar="SECONDS", help="default: an envelope's own, or 0.02 for raw EMG")
-    add("--muscle-names", nargs="+", default=(), metavar="NAME", help="a name for each of the EMG's columns")
+    add("--muscle-names", nargs="+", default=(), metavar="NAME", help="a name for each column, or a field")
     add("--muscles", nargs="+", default=(), metavar="NAME", help="keep only these muscles, in this order")
     add("--format", choices=("zarr", "npz"), default="zarr", help="npz needs only NumPy to read")
     add("--overwrite", action="store_true", help="replace earlier results in --out")

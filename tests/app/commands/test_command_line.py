@@ -74,3 +74,16 @@ def test_simulate_writes_days_and_a_cohort_and_overwrites_nothing(run):
     assert second.read_bytes() == before and not Path(written["recordings"][0]).exists()
     assert "cortexserve replay" in run("simulate", "demo", *SMALL, "--seed", 1, "--overwrite").out
     assert second.read_bytes() != before
+
+
+def test_a_falcon_submission_can_be_rehearsed_and_real_files_are_safe(run, capsys):
+    from training.falcon.command import main as falcon
+
+    advice = run("simulate", "m1-demo", "--falcon", "--seconds", 30).out
+    bundle, rehearse = (line.split()[3:] for line in advice.splitlines()[-2:])
+    falcon(bundle)
+    capsys.readouterr()
+    falcon(rehearse)
+    assert json.loads(capsys.readouterr().out)["Held Out R2 Mean"] > 0.4
+    Path("m1-demo/000941/SIMULATED").unlink()
+    assert "may hold real data" in run("simulate", "m1-demo", "--falcon", "--overwrite").err

@@ -89,3 +89,14 @@ def test_a_checkpoints_muscles_are_scored_by_name(run, tmp_path):
     )
     assert scores["muscle1"] is None
     assert scores["muscle2"] == pytest.approx(r2_score(day().emg[1200:1300, 2], predicted[:, 2]), rel=1e-4)
+
+
+def test_a_recording_without_emg_is_decoded_but_not_scored(replay, tmp_path):
+    np.savez("day.npz", spikes=day().spikes, bin_size_s=BIN_SIZE_S)
+    assert "no EMG to calibrate on. Pass --no-labels" in replay().err
+    with in_thread(tmp_path, free_port(), decoder=tiny_checkpoint(tmp_path / "model", "stream")) as url:
+        summary = json.loads(replay("--no-labels", "--seconds", 2, "--url", url, "--json").out)
+    decoder = tiny_decoder("stream")
+    truth = decode(decoder, calibrate(decoder, [Window(day().spikes[:1200])])[0], day().spikes[1200:1240])
+    np.testing.assert_allclose(np.load("day-replay/predictions.npz")["predicted"], truth, atol=1e-5)
+    assert summary["r2"] is None and summary["scored_bins"] == 0

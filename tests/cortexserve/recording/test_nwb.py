@@ -6,9 +6,9 @@ from falcon_challenge.dataloaders import load_nwb
 from pynwb.ecephys import ElectricalSeries
 
 from cortexserve.errors import InputError
-from cortexserve.recording import read_recording
-from cortexserve.recording.nwb import NwbOptions
-from tests.support.recordings import add_falcon_emg, add_series, falcon_envelope, new_nwb, raw_emg
+from cortexserve.recording import Fields, read_recording
+from cortexserve.simulate.falcon import add_falcon_emg, new_nwb
+from tests.support.recordings import add_series, falcon_envelope, raw_emg
 
 ENDS = (np.arange(200) * 0.02).round(4)
 EMG = np.random.default_rng(0).random((200, 2)).astype(np.float32)
@@ -69,7 +69,7 @@ def test_an_envelope_is_averaged_into_larger_bins_but_not_split(path):
         read_recording(path, bin_size_s=0.01)
 
 
-def test_raw_emg_on_electrodes_in_a_processing_module(path):
+def test_raw_emg_on_electrodes_in_a_processing_module(caplog, path):
     raw = (raw_emg(4, 2000)[0] * 1000).astype(np.int16)
     with new_nwb(path, TRAINS) as file:
         group = file.create_electrode_group("wires", "fine wires", "arm", file.create_device("amplifier"))
@@ -81,9 +81,10 @@ def test_raw_emg_on_electrodes_in_a_processing_module(path):
                 name="wires", data=raw, electrodes=electrodes, rate=2000.0, channel_conversion=[1.0, 2.0]
             )
         )
-    with pytest.raises(InputError, match=r"no EMG series\. Choose from processing/arm "):
-        read_recording(path)
-    recording = read_recording(path, nwb=NwbOptions(emg=("arm/Wires",)))
+    assert not read_recording(path).labelled and "Choose from processing/arm " in caplog.text
+    with pytest.raises(InputError, match=r"no leg series\. Choose from processing/arm "):
+        read_recording(path, fields=Fields(emg=("leg",)))
+    recording = read_recording(path, fields=Fields(emg=("arm/Wires",)))
     np.testing.assert_allclose(recording.emg, falcon_envelope(raw * [1.0, 2.0], 2000), atol=1e-6)
     assert recording.muscles == ("FCR", "ECU")
     assert np.flatnonzero(recording.spikes[:, 1]).tolist() == [51]
@@ -107,7 +108,7 @@ def test_a_fast_envelope_is_not_filtered_as_if_raw(path):
         add_series(file, "emg", size, rate=1000.0)
     with pytest.raises(InputError, match="--emg-kind envelope"):
         read_recording(path)
-    recording = read_recording(path, nwb=NwbOptions(kind="envelope"))
+    recording = read_recording(path, fields=Fields(kind="envelope"))
     np.testing.assert_allclose(recording.emg, size.reshape(200, 20, 2).mean(axis=1), rtol=1e-6)
 
 
@@ -116,7 +117,7 @@ def test_series_are_chosen_by_name_and_must_share_their_times(path):
         add_series(file, "emg_a", EMG[:, 0], timestamps=ENDS)
         add_series(file, "emg_b", EMG[:, 1], rate=50.0)
         add_series(file, "emg_late", EMG[:, 1], timestamps=ENDS + 0.02)
-    recording = read_recording(path, nwb=NwbOptions(emg=("emg_b", "emg_a")))
+    recording = read_recording(path, fields=Fields(emg=("emg_b", "emg_a")))
     np.testing.assert_array_equal(recording.emg, EMG[:, ::-1])
     assert recording.muscles == ("emg_b", "emg_a")
     for names, message in [
@@ -125,7 +126,7 @@ def test_series_are_chosen_by_name_and_must_share_their_times(path):
         (("force",), "no force series"),
     ]:
         with pytest.raises(InputError, match=message):
-            read_recording(path, nwb=NwbOptions(emg=names))
+            read_recording(path, fields=Fields(emg=names))
 
 
 @pytest.mark.parametrize(
@@ -176,8 +177,13 @@ def test_axes_that_do_not_align_and_a_download_cut_short(path):
 
 
 def test_a_real_file_without_emg(real_data):
-    with pytest.raises(InputError, match=r"no EMG series\. It holds no time series"):
-        read_recording(real_data / "nwb" / "A8604-211122.nwb")
+    path = real_data / "nwb" / "A8604-211122.nwb"
+    recording = read_recording(path, bin_size_s=0.05)
+    with h5py.File(path) as file:
+        first = file["units/spike_times"][: file["units/spike_times_index"][0]]
+    assert recording.muscles == () and recording.observed.all()
+    truth = np.bincount(((first + 1e-9) / 0.05).astype(int), minlength=len(recording))
+    np.testing.assert_array_equal(recording.spikes[:, 0], truth)
 
 
 def test_a_real_units_table(real_data, path):

@@ -187,18 +187,31 @@ def test_columns_follow_the_first_recording(folder, units, muscles):
         emg=DAY.emg[:, muscles],
         muscles=[DAY.muscles[muscle].upper() for muscle in muscles],
     )
-    assert_same_recording(read_recordings([save(folder / "first.npz"), shuffled])[1], DAY)
+    assert_same_recording(read_recordings([save(folder / "first.npz", emg=DAY.emg + 1), shuffled])[1], DAY)
+    assert [one.name for one in read_recordings([save(folder / "first.npz"), shuffled])] == ["first"]
+
+
+def test_days_keep_their_own_muscles_and_need_none(tmp_path):
+    save(tmp_path / "a.npz", emg=DAY.emg[:, :2], muscles=["FCR", "ECU"])
+    save(tmp_path / "b.npz", emg=DAY.emg[:, 1:], muscles=["APL", "fcr"])
+    write_recording(tmp_path / "c.zarr", read_recording(save(tmp_path / "c.npz", emg=None, muscles=None)))
+    first, second, third = read_recordings([tmp_path])
+    assert first.muscles == third.muscles == ("FCR", "ECU", "APL") and not third.labelled
+    np.testing.assert_array_equal(first.emg, DAY.emg * [1, 1, np.nan])
+    np.testing.assert_array_equal(second.emg, DAY.emg[:, [2, 0, 1]] * [1, np.nan, 1])
+    with pytest.raises(InputError, match="No recording has the muscles EDC"):
+        read_recordings([tmp_path], muscles=["FCR", "EDC"])
 
 
 def test_a_unit_that_a_day_lacks_is_silent_and_none_is_lost(tmp_path, caplog):
     save(tmp_path / "a.npz")
     save(tmp_path / "b.npz", unit_ids=["e9", "e1", "e2", "e3"])
-    save(tmp_path / "c.npz", unit_ids=None)
+    save(tmp_path / "c.npz", unit_ids=None, emg=-DAY.emg)
     first, second, third = read_recordings([tmp_path])
     padded = np.pad(DAY.spikes, [(0, 0), (0, 1)])
     assert_same_recording(first, replace(DAY, spikes=padded, unit_ids=("e1", "e2", "e3", "e4", "e9")))
     assert_same_recording(second, replace(first, spikes=padded[:, [1, 2, 3, 4, 0]]))
-    assert_same_recording(third, first)
+    assert_same_recording(third, replace(first, emg=-DAY.emg))
     assert "b lacks the units e4" in caplog.text
 
 
@@ -206,8 +219,6 @@ def test_a_unit_that_a_day_lacks_is_silent_and_none_is_lost(tmp_path, caplog):
     ("first", "second", "message"),
     [
         ({}, {"bin_size_s": 0.05}, "b has bins of 0.05 s and a of 0.02 s"),
-        ({}, {"emg": DAY.emg[:, :2], "muscles": DAY.muscles[:2]}, "b lacks the muscles muscle2"),
-        ({"emg": DAY.emg[:, :2], "muscles": DAY.muscles[:2]}, {}, "a lacks the muscles muscle2"),
         ({}, {"unit_ids": ["e1", "x", "y", "z"]}, "share only 1 unit ids"),
         ({}, {"spikes": DAY.spikes[:, :3], "unit_ids": None}, "b has 3 units and a 4"),
         ({"unit_ids": range(4)}, {"spikes": DAY.spikes[:, 1:], "unit_ids": range(3)}, "row numbers"),
