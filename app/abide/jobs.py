@@ -25,13 +25,15 @@ from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError, LimitError
 from cortexserve.wire import connectomes as wire
 from cortexserve.wire import limits
+from cortexserve.wire.flags import describe_flags, withholding_flag
 from models.connectome import ConnectomeModel, analyse, assess, estimate_site, find_clusters
 from models.connectome.base import NOTICE
+from models.connectome.clusters import FEWEST_SUBJECTS as FEWEST_TO_CLUSTER
 from models.connectome.clusters import covariates
 from models.connectome.duplicates import flag_duplicates
 from models.connectome.explain import explain
 from models.connectome.findings import motion_effect, site_findings
-from models.connectome.qc import FLAGS, Assessment
+from models.connectome.qc import Assessment, usable
 from models.connectome.sites import has_one_diagnosis
 
 DECIMALS = 6
@@ -51,7 +53,7 @@ def embed(model: ConnectomeModel, job: Job[Subjects], *, npy_if: dict[bool, bool
         _pick(wire.EmbeddedSubject, one, read_as=read_as, qc=_pick(wire.Qc, one))
         for one, read_as in zip(results, cohort.read_as, strict=True)
     ]
-    return json_response(wire.EmbedAnswer(model.name, NOTICE, subjects))
+    return json_response(_pick(wire.EmbedAnswer, _overview(model, results), subjects=subjects))
 
 
 def qc(model: ConnectomeModel, job: Job[QcRequest]) -> Response:
@@ -69,34 +71,44 @@ def qc(model: ConnectomeModel, job: Job[QcRequest]) -> Response:
     ]
     effect = motion_effect(cohort) if np.isfinite(cohort.mean_fd).any() else None
     motion = _pick(wire.Motion, effect) if effect else None
-    meanings = {flag: FLAGS[flag] for one in results for flag in one.flags}
-    return json_response(wire.QcAnswer(model.name, NOTICE, subjects, duplicates, findings, motion, meanings))
+    whole = {"duplicates": duplicates, "site_findings": findings, "motion": motion}
+    return json_response(_pick(wire.QcAnswer, _overview(model, results), subjects=subjects, **whole))
 
 
 def top_edges(model: ConnectomeModel, job: Job[ExplainRequest]) -> Response:
     cohort, sites = job.files.cohort, job.sites(model)
+    results = assess(model, cohort, sites)
+    causes = [withholding_flag(one.flags) for one in results]
+    if model.scored:
+        if all(causes):
+            raise InputError(f"No subject has a prediction to explain. {results[0].withheld}", "withheld")
+        cohort = cohort.take([cause is None for cause in causes])
     found = explain(model, cohort, sites, job.options.top, job.options.steps)
-    flagged = _flagged(assess(model, cohort, sites))
-    return json_response(_pick(wire.ExplainAnswer, found, model=model.name, notice=NOTICE, flagged=flagged))
+    counts = {"flagged": _flagged(results), "withheld": dict(Counter(filter(None, causes)))}
+    return json_response(_pick(wire.ExplainAnswer, found, model=model.name, notice=NOTICE, **counts))
 
 
 def cluster(model: ConnectomeModel, job: Job[ClusterRequest]) -> Response:
     cohort, options = job.files.cohort, job.options
     results = [] if options.embeddings else assess(model, cohort, job.sites(model))
-    variables = covariates(cohort)
+    rows = np.flatnonzero([one.usable for one in results]) if results else np.arange(len(cohort))
+    if len(rows) < min(FEWEST_TO_CLUSTER, len(cohort)):
+        raise InputError(
+            f"Clustering needs at least {FEWEST_TO_CLUSTER} scans that are not broken, but there are "
+            f"{len(rows)}. {next(one.withheld for one in results if not one.usable)}",
+            "too_few_subjects",
+        )
+    variables = covariates(cohort.take(rows))
     if not results:
         del variables["mean_connectivity"]
-    embeddings = np.array([one.embedding for one in results]) if results else cohort.vectors
+    embeddings = np.array([results[row].embedding for row in rows]) if results else cohort.vectors
     found = find_clusters(embeddings, variables, options.max_clusters, options.seed)
     members = [
-        wire.Member(
-            name,
-            int(found.labels[row]),
-            found.coordinates[row].tolist(),
-            results[row].flags if results else [],
-        )
+        wire.Member(name, None, None, results[row].flags if results else [])
         for row, name in enumerate(cohort.ids)
     ]
+    for row, label, place in zip(rows, found.labels.tolist(), found.coordinates.tolist(), strict=True):
+        members[row].cluster, members[row].coordinates = label, place
     sizes = np.bincount(found.labels)
     return json_response(
         _pick(wire.ClusterAnswer, found, model=model.name, notice=NOTICE, sizes=sizes, subjects=members)
@@ -107,9 +119,8 @@ def new_site(model: ConnectomeModel, job: Job[SiteRequest]) -> tuple[wire.SiteAn
     """The answer for a site that is new, the bytes to store, and whether they may replace a stored site."""
     cohort = job.files.cohort
     name, site = _site_name(cohort), estimate_site(model, cohort, _controls(job.options, cohort))
-    answer = wire.SiteAnswer(
-        model.name, NOTICE, name, int(site["subjects"][0]), site["shrinkage"].tolist(), False
-    )
+    subjects, broken = int(site["subjects"][0]), np.flatnonzero(~usable(cohort, model.atlas)).tolist()
+    answer = wire.SiteAnswer(model.name, NOTICE, name, subjects, broken, site["shrinkage"].tolist(), False)
     data = safetensors.numpy.save({key: array.copy(order="C") for key, array in site.items()})
     return answer, data, job.options.replace
 
@@ -182,11 +193,16 @@ def _controls(body: SiteRequest, cohort: Cohort) -> np.ndarray | None:
     return None
 
 
+def _overview(model: ConnectomeModel, results: list[Assessment]) -> wire.Assessments:
+    target = model.target.describe() if model.scored else None
+    return wire.Assessments(model.name, NOTICE, target, **describe_flags([one.flags for one in results]))
+
+
 def _flagged(results: list[Assessment]) -> dict[str, int]:
     return dict(Counter(flag for result in results for flag in result.flags))
 
 
-def _pick(kind: type[Picked], source: object, **others: Any) -> Picked:
+def _pick(kind: type[Picked], source: object, /, **others: Any) -> Picked:
     """An answer whose fields come from `others`, and else from those of `source` with the same names."""
-    given = vars(source) | others
-    return kind(**{field.name: given[field.name] for field in fields(kind)})  # type: ignore[arg-type]
+    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: others[name] if name in others else getattr(source, name) for name in names})

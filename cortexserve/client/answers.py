@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from cortexserve.wire.connectomes import Subtypes
+from cortexserve.wire.flags import Severity
 
 
 @dataclass(frozen=True)
 class Assessed:
-    """One entry for each subject. `asd_score` and `z` are NaN where there is none.
+    """One entry for each subject. `prediction`, `asd_score` and `z` are NaN where there is none.
 
+    `withheld` says why a subject has no prediction, and `shared_fault` what is wrong with most subjects.
     `checked_together` is false if the cohort went in batches, and so duplicates may have been missed.
     """
 
@@ -19,10 +21,18 @@ class Assessed:
     notice: str
     ids: list[str]
     read_as: list[str]
+    target: dict[str, Any] | None
+    prediction: np.ndarray
+    withheld: list[str | None]
     asd_score: np.ndarray
     reconstruction_mse: np.ndarray
     z: np.ndarray
     flags: list[list[str]]
+    severity: list[Severity | None]
+    shared_fault: str | None
+    flag_meanings: dict[str, str]
+    flag_severities: dict[str, Severity]
+    flag_advice: dict[str, str]
     faulty_parcels: list[dict[str, list[str]]]
     checked_together: bool
 
@@ -43,13 +53,12 @@ class Quality(Assessed):
     duplicates: list[list[int]]
     site_findings: list[dict[str, Any]] | None
     motion: dict[str, Any] | None
-    flag_meanings: dict[str, str]
     reconstruction: np.ndarray | None
 
 
 @dataclass
 class Clusters(Subtypes):
-    """`labels` and `coordinates` have a row for each subject."""
+    """`labels` and `coordinates` have a row for each subject: −1 and NaN for a broken scan."""
 
     ids: list[str]
     labels: np.ndarray

@@ -26,6 +26,7 @@ from cortexserve.wire.connectomes import (
     ReadAnswer,
     Values,
 )
+from cortexserve.wire.flags import describe_flags, severity, why_withheld
 
 logger = logging.getLogger("cortexserve.client")
 
@@ -74,7 +75,6 @@ class ConnectomeRoutes:
             ],
             site_findings=[asdict(finding) for finding in answers[0].site_findings] if whole else None,
             motion=asdict(answers[0].motion) if whole and answers[0].motion else None,
-            flag_meanings={flag: text for each in answers for flag, text in each.flag_meanings.items()},
             reconstruction=rebuilt,
         )
 
@@ -94,8 +94,8 @@ class ConnectomeRoutes:
         return Clusters(
             **{name: value for name, value in vars(answer).items() if name != "subjects"},
             ids=cohort.ids,
-            labels=np.array([one.cluster for one in members]),
-            coordinates=np.array([one.coordinates for one in members]),
+            labels=np.array([-1 if one.cluster is None else one.cluster for one in members]),
+            coordinates=np.array([one.coordinates or [np.nan] * 2 for one in members]),
             flags=_merged_flags(cohort, members),
         )
 
@@ -197,15 +197,28 @@ def _merged_flags(cohort: Cohort, checks: Sequence[Qc | Member]) -> list[list[st
 def _per_subject(cohort: Cohort, answers: Sequence[EmbedAnswer | QcAnswer]) -> dict[str, Any]:
     subjects = [one for answer in answers for one in answer.subjects]
     checks = [one.qc for one in subjects]
+    flags = _merged_flags(cohort, checks)
+    # The reader here may know of a fault, as in one of several runs, that the edges sent do not show.
+    withheld = [one.withheld or why_withheld(own) for one, own in zip(subjects, flags, strict=True)]
+    scores = np.array([[one.prediction, one.asd_score] for one in subjects], float)
+    scores[[reason is not None for reason in withheld]] = np.nan
+    overview = describe_flags(flags)
+    if overview["shared_fault"]:
+        logger.warning(overview["shared_fault"])
     return {
+        **overview,
         "model": answers[0].model,
         "notice": answers[0].notice,
         "ids": cohort.ids,
         "read_as": cohort.read_as,
-        "asd_score": np.array([one.asd_score for one in subjects], float),
+        "target": answers[0].target,
+        "prediction": scores[:, 0],
+        "withheld": withheld,
+        "asd_score": scores[:, 1],
         "reconstruction_mse": np.array([one.reconstruction_mse for one in checks], float),
         "z": np.array([one.z for one in checks], float),
-        "flags": _merged_flags(cohort, checks),
+        "flags": flags,
+        "severity": [severity(own) for own in flags],
         "faulty_parcels": [one.faulty_parcels for one in checks],
         "checked_together": len(answers) == 1,
     }

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from cortexserve.wire.flags import Severity
+
 Values = Literal["z", "r"]
 Order = Literal["auto", "upper", "lower", "upper-17", "lower-17"]
 
@@ -15,11 +17,13 @@ class FromModel:
 
 @dataclass
 class Qc:
-    """`z` sets the error against held-out training subjects'. `faulty_parcels` names the parcels by flag."""
+    """`z` sets the error against held-out training subjects'. `severity` is that of the gravest flag, and
+    `faulty_parcels` names the parcels by flag."""
 
     reconstruction_mse: float
     z: float | None
     flags: list[str]
+    severity: Severity | None
     faulty_parcels: dict[str, list[str]]
 
 
@@ -33,8 +37,13 @@ class FullQc(Qc):
 
 @dataclass
 class Scored:
+    """`prediction` is the probability of the target's first group, or its value. Where it is null,
+    `withheld` says why. `asd_score` repeats it if the target is autism."""
+
     id: str
     read_as: str
+    prediction: float | None
+    withheld: str | None
     asd_score: float | None
     qc: Qc
 
@@ -53,7 +62,19 @@ class CheckedSubject(Scored):
 
 
 @dataclass
-class EmbedAnswer(FromModel):
+class Assessments(FromModel):
+    """`target` has the `name`, `kind` and `groups` of what is predicted, if anything is. `shared_fault` is
+    what is wrong with most of these subjects. The flags raised each have a meaning, a severity and advice."""
+
+    target: dict[str, Any] | None
+    shared_fault: str | None
+    flag_meanings: dict[str, str]
+    flag_severities: dict[str, Severity]
+    flag_advice: dict[str, str]
+
+
+@dataclass
+class EmbedAnswer(Assessments):
     subjects: list[EmbeddedSubject]
 
 
@@ -84,14 +105,13 @@ class Motion:
 
 
 @dataclass
-class QcAnswer(FromModel):
-    """`duplicates` groups subjects by position, from 0. `flag_meanings` explains the flags raised."""
+class QcAnswer(Assessments):
+    """`duplicates` groups subjects by position, from 0."""
 
     subjects: list[CheckedSubject]
     duplicates: list[list[int]]
     site_findings: list[SiteFinding]
     motion: Motion | None
-    flag_meanings: dict[str, str]
 
 
 @dataclass
@@ -109,20 +129,24 @@ class Edge:
 @dataclass
 class ExplainAnswer(FromModel):
     """In log-odds from the training subjects' mean, averaged over the `subjects`. `completeness_error` is
-    the worst subject's gap between its attributions' sum and its change. `flagged` counts QC flags."""
+    the worst subject's gap between its attributions' sum and its change. `flagged` counts QC flags, and
+    `withheld` the subjects that were left out for having no prediction, by cause."""
 
     subjects: int
     edges: list[Edge]
     logit_change: float
     completeness_error: float
     flagged: dict[str, int]
+    withheld: dict[str, int]
 
 
 @dataclass
 class Member:
+    """A broken scan has no cluster and no coordinates."""
+
     id: str
-    cluster: int
-    coordinates: list[float]
+    cluster: int | None
+    coordinates: list[float] | None
     flags: list[str]
 
 
@@ -147,10 +171,12 @@ class ClusterAnswer(Subtypes):
 
 @dataclass
 class SiteAnswer(FromModel):
-    """`shrinkage` is the share of the site's difference that its offset keeps, in each feature space."""
+    """`shrinkage` is the share of the site's difference that its offset keeps, in each feature space.
+    `left_out` gives the positions, from 0, of the broken scans, which had no part in it."""
 
     site: str
     subjects: int
+    left_out: list[int]
     shrinkage: list[float]
     replaced: bool
 

@@ -9,6 +9,7 @@ import numpy as np
 from cortexserve.atlas import atlas_for, edge_parcels, parcel_count
 from cortexserve.cohort import Cohort
 from cortexserve.wire.connectomes import Motion, SiteFinding
+from cortexserve.wire.flags import headline
 from models.connectome.fitting.offsets import site_rows
 from models.connectome.fitting.splits import slices
 from models.connectome.qc import FLAGS, HIGH_ERROR, Assessment
@@ -17,10 +18,18 @@ FEWEST_IN_SITE, SITE_SHARE, HIGH_SITE_ERROR = 5, 0.6, 2.0
 FEWEST_WITH_MOTION = 10
 
 
+def shared_fault(assessments: Sequence[Assessment]) -> str | None:
+    """What is wrong with most scans, to be read before any result. Ask before `site_findings` hides it."""
+    return headline([one.flags for one in assessments])
+
+
 def site_findings(
     assessments: Sequence[Assessment], sites: Sequence[str | None]
 ) -> tuple[list[SiteFinding], list[Assessment]]:
-    """What most subjects of a site share, and copies of the assessments with only their own flags."""
+    """What most subjects of a site share, and copies of the assessments with only their own flags.
+
+    A broken scan keeps the flag that makes it so.
+    """
     findings, remaining = [], list(assessments)
     for name, rows in site_rows([site or "" for site in sites]).items():
         if len(rows) < FEWEST_IN_SITE:
@@ -31,17 +40,19 @@ def site_findings(
             for fault, count in counts.items()
             if count >= SITE_SHARE * len(rows) and fault[0] != "duplicate"
         }
-        scores = [z for row in rows if (z := assessments[row].z) is not None]
+        scores = [z for row in rows if (z := assessments[row].z) is not None and assessments[row].usable]
         level = float(np.median(scores)) if scores else 0.0
         if level > HIGH_SITE_ERROR:
             shared["high_error", None] = sum(z > HIGH_SITE_ERROR for z in scores)
         for (flag, parcel), count in shared.items():
-            detail = FLAGS.get(flag, "") + (f" The median z is {level:.1f}." if flag == "high_error" else "")
+            detail = FLAGS[flag].meaning + f" The median z is {level:.1f}." * (flag == "high_error")
             findings.append(SiteFinding(name or None, flag, parcel, count, len(rows), detail))
         for row in rows:
             subject = assessments[row]
             stands_out = (subject.z or 0) - level > HIGH_ERROR
-            own = [f for f in _faults(subject) if f not in shared or (f[0] == "high_error" and stands_out)]
+            kept = {flag for flag in subject.flags if FLAGS[flag].severity == "broken"}
+            kept |= {"high_error"} if stands_out else set()
+            own = [fault for fault in _faults(subject) if fault not in shared or fault[0] in kept]
             parcels: dict[str, list[str]] = {}
             for flag, parcel in own:
                 if parcel:

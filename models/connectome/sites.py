@@ -6,8 +6,8 @@ from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.fitting.offsets import shrinkage
-from models.connectome.fitting.splits import slices, subject_numbers
-from models.connectome.qc import faults, prepare, reference
+from models.connectome.fitting.splits import subject_numbers
+from models.connectome.qc import likeness, prepare, reference, usable
 
 FEWEST_SUBJECTS = 10
 MOST_FOR_REFERENCE = 256
@@ -34,17 +34,13 @@ def estimate_site(model: ConnectomeModel, cohort: Cohort, controls: np.ndarray |
         cohort = cohort.take(np.asarray(controls, bool))
         target = (model.reference or {}).get("controls", target)
     features, missing = prepare(model, cohort.vectors)
-    mean = model.reference["mean"] if model.reference else None
-    usable = np.ones(len(cohort), bool)
-    for part in slices(len(cohort)):
-        usable[part] = ~faults.shuffled(features[part, 0], model.atlas, mean)
-    rows = np.flatnonzero(usable)
+    rows = np.flatnonzero(usable(cohort, model.atlas))
     subjects = len(set(subject_numbers(cohort)[rows]))
     if subjects < FEWEST_SUBJECTS:
         raise InputError(
             f"A site needs at least {FEWEST_SUBJECTS} different subjects"
-            f"{'' if controls is None else ' in its reference group'}, not counting copies and scans with "
-            f"shuffled edges, but there are {subjects}. Send more.",
+            f"{'' if controls is None else ' in its reference group'}, not counting copies and broken "
+            f"scans, but there are {subjects}. Send more.",
             "too_few_subjects",
         )
     difference, share = shrinkage(features, rows, target)
@@ -57,5 +53,7 @@ def estimate_site(model: ConnectomeModel, cohort: Cohort, controls: np.ndarray |
         residuals = harmonised[:, 0] - model.run(harmonised).reconstructions
         error, _ = reference.errors(np.where(missing[rows], np.nan, residuals))
         measured = reference.measures(model.reference, own[:, 0], error, cohort.n_timepoints[rows])
+        mean = model.reference["mean"]
         site |= reference.summarise(measured)
+        site |= likeness.summarise_detail(likeness.detail(mean, own[:, 0], mean + site["offset"][0]))
     return site

@@ -1,10 +1,32 @@
-"""Faults to inject into connectomes, shared by the tests and benchmarks/connectome_accuracy.py."""
+"""Faults to inject into connectomes, shared by the tests and the benchmarks."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from cortexserve.atlas import parcel_count, to_matrices, to_vectors
+
+RESAVED = {
+    "as they were": lambda z: z,
+    "float16": lambda z: z.astype(np.float16),
+    "r in float16": lambda z: np.arctanh(np.tanh(z).clip(-0.999, 0.999).astype(np.float16).astype(float)),
+    "r to three decimals": lambda z: np.arctanh(np.tanh(z).round(3).clip(-0.999, 0.999)),
+    "r to two decimals": lambda z: np.arctanh(np.tanh(z).round(2).clip(-0.999, 0.999)),
+    "r taken for z": np.tanh,
+}
+
+
+def of_format_1(arrays):
+    """A QC reference or a site, with only the entries that the first release wrote."""
+    return {name: array for name, array in arrays.items() if not name.startswith(("detail", "digest"))}
+
+
+def partial(cohort):
+    """Partial correlations, from slightly shrunk matrices."""
+    inverse = np.linalg.inv(to_matrices(0.9 * np.tanh(np.nan_to_num(cohort.vectors).astype(float)), 1))
+    scale = np.sqrt(np.abs(np.diagonal(inverse, axis1=1, axis2=2)))
+    correlations = -to_vectors(inverse / scale[:, :, None] / scale[:, None])
+    return replace(cohort, vectors=np.arctanh(correlations.clip(-0.999, 0.999)).astype(np.float32))
 
 
 def with_parcel(cohort, edges, seed=0):

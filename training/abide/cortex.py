@@ -17,7 +17,7 @@ from models.connectome.fitting.components import principal_components
 from models.connectome.fitting.offsets import fit_offsets, remove_offsets
 from models.connectome.fitting.splits import hold_out, rarer_label_count
 from models.connectome.networks import fill_edges
-from models.connectome.qc import prepare
+from models.connectome.qc import fit_recognition, prepare
 from models.connectome.qc.reference import fit_reference
 from models.connectome.qc.review import WIDTHS, fit_review
 from models.connectome.tangent.fit import FEWEST_PER_LABEL, control_centre, fit_tangent, mean_edges
@@ -98,6 +98,7 @@ def fit_cortex(
     def finish(metrics: dict[str, float]) -> CortexModel:
         residuals = np.where(missing, np.nan, features[:, 0] - model.run(features).reconstructions)
         model.reference = fit_reference(mean, raw_edges, residuals, inner.n_timepoints) | statistics
+        model.reference |= fit_recognition(model, cohort)
         model.metrics = metrics
         return model
 

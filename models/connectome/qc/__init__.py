@@ -4,47 +4,43 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
 
-from cortexserve.atlas import to_vectors
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
+from cortexserve.wire.flags import FLAGS, Severity, severity, why_withheld
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.fitting.offsets import remove_offsets
 from models.connectome.fitting.splits import slices
-from models.connectome.qc import faults, reference
+from models.connectome.qc import faults, likeness, reference
 from models.connectome.qc.review import review_scores
+from models.connectome.qc.screening import Screened, screen, usable
+from models.connectome.qc.training import fit_recognition, trained_on
 
-HIGH_ERROR, UNLIKE_TRAINING = 4.0, 5.0
+__all__ = ["FLAGS", "HIGH_ERROR", "Assessment", "assess", "fit_recognition", "prepare", "usable"]
+
+HIGH_ERROR = 4.0
 WORST_PARCELS = 5
-
-FLAGS = {
-    "missing_parcel": "A parcel has no edges. They were filled in and left out of the error.",
-    "flat_parcel": "A parcel's signal is constant, as outside the field of view.",
-    "missing_edges": "Single edges are missing. They were filled in and left out of the error.",
-    "noise_parcel": "A parcel's edges look like those of noise.",
-    "shuffled_edges": "The edges have no anatomical pattern: they are shuffled, or of another atlas.",
-    "unknown_order": "The edges fit none of the known orders.",
-    "high_error": "The reconstruction error is far above that of held-out training subjects.",
-    "unlike_training": "The data is unlike the model's training data, as from another pipeline or atlas.",
-    "global_signal_regression": "The global signal is far weaker than in the training data.",
-    "unknown_site": "The site has no offset, so none was removed.",
-    "duplicate": "Another scan in the same request or cohort has the same edges.",
-}
+FIRST_IN_REVIEW = 100.0  # Beyond any measured review score.
+NO_TARGET = "no_target: This model was not trained to predict anything. Train one on a labelled cohort."
 
 
 @dataclass
 class Assessment:
-    """One scan's results. `logit` is the raw log-odds, which stays even where `asd_score` is withheld.
+    """One scan's results. Either `prediction` or `withheld`, which says why there is none, is None.
 
-    `faulty_parcels` names the parcels behind each parcel flag. `worst_parcels` gives each one's `parcel`,
-    `network`, `mse` and `z`, worst first. `reconstruction` is in the input's terms, site offset included.
+    `logit` is the output behind it, which only a broken scan lacks. `trained_on` is None where the model
+    cannot tell. `faulty_parcels` names the parcels behind each parcel flag. `worst_parcels` gives each one's
+    `parcel`, `network`, `mse` and `z`, worst first. `reconstruction` is in the input's terms, site offset
+    included.
     """
 
     id: str
     embedding: np.ndarray
+    prediction: float | None
+    withheld: str | None
     asd_score: float | None
     logit: float | None
+    trained_on: bool | None
     reconstruction_mse: float
     z: float | None
     review_score: float | None
@@ -52,6 +48,19 @@ class Assessment:
     faulty_parcels: dict[str, list[str]]
     worst_parcels: list[dict[str, str | float | None]]
     reconstruction: np.ndarray | None = None
+
+    @property
+    def severity(self) -> Severity | None:
+        return severity(self.flags)
+
+    @property
+    def usable(self) -> bool:
+        return self.severity != "broken"
+
+    @property
+    def counts(self) -> bool:
+        """Whether the prediction may enter an accuracy."""
+        return self.prediction is not None and self.trained_on is False
 
 
 def assess(
@@ -94,42 +103,53 @@ def _assess(
     edges = features[:, 0].copy()
     remove_offsets(features, cohort.sites, sites)
     output = model.run(features)
-    residuals = features[:, 0] - output.reconstructions
-    error, by_parcel = reference.errors(np.where(missing, np.nan, residuals))
+    logits = None if output.logits is None else model.adjust(output.logits, cohort)
     found = _find_faults(model, cohort, edges)
+    broken = np.array([severity(one.flags) == "broken" for one in found])
+    # What is no connectome can be easy to reconstruct, so its error is taken from the mean connectome.
+    residuals = features[:, 0] - np.where(broken[:, None], model.centre[0], output.reconstructions)
+    error, by_parcel = reference.errors(np.where(missing, np.nan, residuals))
+    own_sites = [sites.get(name, {}) if name is not None else {} for name in cohort.sites]
+    seen = trained_on(model, cohort)
     parcel_z = review = None
     if model.reference:
         measured = reference.measures(model.reference, edges, error, cohort.n_timepoints)
+        departures = likeness.departures(model.reference, own_sites, edges, measured)
         parcel_z = reference.relative_errors(error, by_parcel) - model.reference["parcel_middle"]
         parcel_z /= model.reference["parcel_spread"]
-        review = review_scores(model.reference, edges, cohort.n_timepoints)
+        review = np.where(broken, FIRST_IN_REVIEW, review_scores(model.reference, edges, cohort.n_timepoints))
 
     results = []
-    for row, (flags, parcels) in enumerate(found):
-        name, z = cohort.sites[row], None
-        site = sites.get(name, {}) if name is not None else {}
-        if name is not None and not site:
-            flags.append("unknown_site")
+    for row, ((flags, parcels), site) in enumerate(zip(found, own_sites, strict=True)):
+        z = None
+        flags += ["unknown_site"] * (cohort.sites[row] is not None and not site)
         if model.reference:
-            z, global_signal, pattern = reference.z_scores(
-                site if "middle" in site else model.reference, measured[row]
-            )
+            z = reference.error_z(site if "middle" in site else model.reference, measured[row])
+        if z is not None and not broken[row]:
             flags += ["high_error"] * (z > HIGH_ERROR)
-            flags += ["unlike_training"] * (max(abs(global_signal), -pattern) > UNLIKE_TRAINING)
-            flags += ["global_signal_regression"] * (global_signal < -UNLIKE_TRAINING)
-        logit = None if output.logits is None else float(output.logits[row])
-        withheld = "unlike_training" in flags and not (site and site["offset"].any())
+            flags += ["unlike_training"] * bool(np.linalg.norm(departures[row]) > likeness.UNLIKE)
+            flags += ["global_signal_regression"] * bool(departures[row, 0] < -likeness.UNLIKE)
+            flags += ["training_scan"] * bool(seen[row])
+        logit = None if logits is None or broken[row] else float(logits[row])
+        withheld = why_withheld(flags) if model.scored or broken[row] else NO_TARGET
+        prediction = None if logit is None or withheld else float(model.target.predict(np.array(logit)))
         results.append(
             Assessment(
                 id=cohort.ids[row],
                 embedding=output.embeddings[row],
-                asd_score=None if logit is None or withheld else float(expit(logit)),
+                prediction=prediction,
+                withheld=withheld,
+                asd_score=prediction if model.target.is_autism else None,
                 logit=logit,
+                trained_on=seen[row],
                 reconstruction_mse=float(error[row]),
                 z=z,
                 review_score=None if review is None else float(review[row]),
-                flags=list(dict.fromkeys(cohort.flags[row] + flags)),
-                faulty_parcels=parcels,
+                flags=list(dict.fromkeys(flags)),
+                faulty_parcels={
+                    flag: [model.atlas.parcels[index] for index in np.flatnonzero(mask)]
+                    for flag, mask in parcels.items()
+                },
                 worst_parcels=_worst(model, by_parcel[row], None if parcel_z is None else parcel_z[row]),
                 reconstruction=edges[row] - residuals[row] if reconstructions else None,
             )
@@ -137,26 +157,18 @@ def _assess(
     return results
 
 
-def _find_faults(
-    model: ConnectomeModel, cohort: Cohort, edges: np.ndarray
-) -> list[tuple[list[str], dict[str, list[str]]]]:
-    """Each scan's flags that need no reference, and the parcels behind them."""
-    absent, flat = faults.gaps(cohort.vectors)
-    scattered = (np.isnan(cohort.vectors) & ~to_vectors(absent[:, :, None] | absent[:, None])).any(axis=1)
-    shuffled = faults.shuffled(edges, model.atlas, model.reference["mean"] if model.reference else None)
-    noise = faults.noise_parcels(edges, model.atlas) & ~(absent | flat | shuffled[:, None])
-    found = []
-    for row, given in enumerate(cohort.flags):
-        masks = {"missing_parcel": absent[row], "flat_parcel": flat[row], "noise_parcel": noise[row]}
-        if "flat_parcel" in given and "missing_parcel" not in given:  # the reader has blanked them already
-            masks["flat_parcel"] = masks.pop("missing_parcel") | flat[row]
-        parcels = {
-            flag: [model.atlas.parcels[index] for index in np.flatnonzero(mask)]
-            for flag, mask in masks.items()
-            if mask.any()
-        }
-        others = {"missing_edges": scattered[row], "shuffled_edges": shuffled[row]}
-        found.append(([*parcels, *(flag for flag, raised in others.items() if raised)], parcels))
+def _find_faults(model: ConnectomeModel, cohort: Cohort, edges: np.ndarray) -> list[Screened]:
+    """The flags of screening and, in a scan that is not broken, the parcels of noise."""
+    known, pattern = model.reference, None
+    if known and faults.is_telling(np.tanh(known["middle"][reference.PATTERN]), model.atlas):
+        pattern = known["mean"]
+    found = screen(cohort, model.atlas, pattern)
+    for (flags, parcels), noise in zip(found, faults.noise_parcels(edges, model.atlas), strict=True):
+        for explained in parcels.values():
+            noise &= ~explained
+        if noise.any() and severity(flags) != "broken":
+            flags.append("noise_parcel")
+            parcels["noise_parcel"] = noise
     return found
 
 

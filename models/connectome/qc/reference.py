@@ -3,6 +3,7 @@
 It is a dict of arrays. `middle` and `spread` have one value per measure; `slope` is that of the log error
 on log scan length; `mean` is the mean connectome; `parcel_middle` and `parcel_spread` describe each parcel's
 log error relative to the whole subject's; `controls`, if any were labelled, is their mean features.
+likeness.py, digest.py and review.py add entries of their own.
 """
 
 import numpy as np
@@ -31,10 +32,17 @@ def measures(reference: Arrays, edges: np.ndarray, error: np.ndarray, lengths: n
     """(subjects, 4), from filled edges before any offset. ERROR_AT_LENGTH is NaN where the length is."""
     log_error = np.log(error + 1e-12)
     at_length = log_error - reference["slope"] * log_length(lengths)
-    # The mean r is the global signal's share of the variance, which regressing it out takes to about zero.
-    global_signal = np.log(np.maximum(np.tanh(edges).mean(axis=1), 0) + 0.01)
-    pattern = np.arctanh(0.999 * (unit_rows(edges) @ unit_rows(reference["mean"])))
-    return np.column_stack([log_error, at_length, global_signal, pattern])
+    return np.column_stack([log_error, at_length, global_signal(edges), pattern(edges, reference["mean"])])
+
+
+def global_signal(edges: np.ndarray) -> np.ndarray:
+    """The mean r is the global signal's share of the variance, which regressing it out takes to zero."""
+    return np.log(np.maximum(np.tanh(edges).mean(axis=-1), 0) + 0.01)
+
+
+def pattern(edges: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Each scan's correlation with a mean connectome, in Fisher z."""
+    return np.arctanh(0.999 * (unit_rows(edges) * unit_rows(mean)).sum(axis=-1))
 
 
 def fit_reference(mean: np.ndarray, edges: np.ndarray, residuals: np.ndarray, lengths: np.ndarray) -> Arrays:
@@ -68,11 +76,11 @@ def summarise(measured: np.ndarray) -> Arrays:
     }
 
 
-def z_scores(group: Arrays, measured: np.ndarray) -> tuple[float, float, float]:
-    """One subject's error, allowing for scan length where that is possible, global signal and pattern."""
+def error_z(group: Arrays, measured: np.ndarray) -> float:
+    """One subject's error against a group's, allowing for scan length where that is possible."""
     z = (measured - group["middle"]) / group["spread"]
     timed = group["timed"][0] and not np.isnan(z[ERROR_AT_LENGTH])
-    return float(z[ERROR_AT_LENGTH if timed else ERROR]), float(z[GLOBAL_SIGNAL]), float(z[PATTERN])
+    return float(z[ERROR_AT_LENGTH if timed else ERROR])
 
 
 def relative_errors(error: np.ndarray, by_parcel: np.ndarray) -> np.ndarray:

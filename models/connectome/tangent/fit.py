@@ -11,7 +11,7 @@ from models.connectome.fitting.components import MOST_SUBJECTS, principal_compon
 from models.connectome.fitting.ridge import fit_score
 from models.connectome.fitting.splits import count_subjects, fold_numbers, rarer_label_count, slices
 from models.connectome.networks import fill_edges
-from models.connectome.qc import prepare
+from models.connectome.qc import fit_recognition, prepare
 from models.connectome.qc.reference import fit_reference
 from models.connectome.qc.review import fit_review
 from models.connectome.tangent.model import TangentModel
@@ -56,6 +56,7 @@ def fit_tangent(cohort: Cohort, offsets: str = "all", seed: int = 0, width: int 
     reference |= fit_review(raw_edges, cohort.n_timepoints[some], components)
     model = TangentModel(atlas, centre, components, matrix, weights)
     model.sites, model.reference = sites, reference
+    reference |= fit_recognition(model, cohort)
     return model
 
 

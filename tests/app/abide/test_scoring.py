@@ -1,5 +1,6 @@
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -195,9 +196,10 @@ def test_no_array_causes_a_500_or_a_missing_number(client, route, shape, dtype, 
     response = post_npy(client, route, array.astype(dtype), "application/json")
     assert response.status_code in (200, 422)
     if response.status_code == 200:
-        assert b"null" not in response.content.replace(b'"asd_score":null', b"").replace(
-            b'"motion":null', b""
-        )
+        may_be_null = {b"asd_score", b"prediction", b"withheld", b"severity", b"shared_fault", b"motion"}
+        assert set(re.findall(rb'(\w*)"?[:,[]null', response.content)) <= may_be_null
+        for subject in answer(response).get("subjects", []) if route != "explain" else []:
+            assert (subject["prediction"] is None) != (subject["withheld"] is None)
 
 
 def test_an_r_matrix_says_how_it_was_read(client, unseen):

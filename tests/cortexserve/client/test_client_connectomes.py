@@ -53,7 +53,7 @@ def test_qc_finds_duplicates_though_reconstructions_come_in_parts(client, monkey
 def test_a_cohort_past_the_limit_goes_in_batches_and_says_so(client, monkeypatch, caplog):
     cohort = COHORT.take([0, 1, 2, 3, 4, 4, 0])
     whole = client.embed(cohort)
-    assert not caplog.text
+    assert caplog.messages == [whole.shared_fault] and "4 of 7 scans are flagged duplicate" in caplog.text
     monkeypatch.setattr(limits, "SUBJECTS", 4)
     result = client.embed(cohort)
     assert_allclose(result.embeddings, whole.embeddings, atol=1e-5)

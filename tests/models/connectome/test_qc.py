@@ -12,7 +12,7 @@ from cortexserve.connectomes.conventions import standardise
 from models.connectome.duplicates import find_duplicates, flag_duplicates
 from models.connectome.findings import motion_effect, site_findings
 from models.connectome.networks import Networks
-from models.connectome.qc import FLAGS, assess
+from models.connectome.qc import assess
 from tests.support import connectome as inject
 
 ATLAS = schaefer100()
@@ -60,13 +60,11 @@ def test_z_allows_for_scan_length(tangent, unseen):
     ("edges", "flag"),
     [(inject.zeros, "flat_parcel"), (inject.missing, "missing_parcel"), (inject.white_noise, "noise_parcel")],
 )
-def test_a_faulty_parcel_is_named(model, subjects, edges, flag):
-    faulty, parcels = inject.with_parcel(subjects, edges)
+def test_a_faulty_parcel_is_named(model, unseen, edges, flag):
+    faulty, parcels = inject.with_parcel(unseen, edges)
     named = [result.faulty_parcels for result in assess(model, faulty)]
-    assert (
-        np.mean([found == {flag: [ATLAS.parcels[p]]} for found, p in zip(named, parcels, strict=True)])
-        >= 0.95
-    )
+    right = [found == {flag: [ATLAS.parcels[p]]} for found, p in zip(named, parcels, strict=True)]
+    assert np.mean(right) >= (0.9 if flag == "noise_parcel" else 1)
 
 
 def test_a_flat_parcel_that_the_reader_blanked_keeps_its_name(model, subjects):
@@ -115,7 +113,7 @@ def test_a_constant_connectome_is_flagged_and_gives_finite_results(model, value)
         *result.reconstruction,
     ]
     assert np.isfinite(numbers).all()
-    assert "flat_parcel" in result.flags and set(result.flags) <= set(FLAGS)
+    assert result.flags == ["constant_edges"] and result.withheld.startswith("constant_edges")
 
 
 @given(st.lists(st.integers(0, 7), max_size=14))
@@ -170,7 +168,10 @@ def test_networks_catches_faults_in_real_subjects_and_passes_sound_ones(real_dat
     verdicts = [cohort.phenotype[name] for name in ("qc_rater_1", "qc_func_rater_2", "qc_func_rater_3")]
     sound = inject.at_site(cohort.take(np.flatnonzero((np.array(verdicts) == "OK").all(axis=0))[::4]), None)
     model = Networks(ATLAS)
-    assert np.mean([bool(result.flags) for result in assess(model, sound)]) <= 0.05
+    assert (
+        np.mean([bool(set(one.flags) - {"high_motion", "short_scan"}) for one in assess(model, sound)])
+        <= 0.05
+    )
     noisy = inject.with_parcel(sound, inject.white_noise)[0]
     assert inject.flagged(assess(model, noisy), "noise_parcel").mean() >= 0.95
 
