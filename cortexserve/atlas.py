@@ -55,6 +55,7 @@ def seventeen_network_positions() -> np.ndarray:
     return positions
 
 
+@cache
 def atlas_for(n_parcels: int) -> Atlas:
     """Schaefer-100 for 100 parcels; otherwise numbered parcels in one network."""
     if n_parcels == 100:

@@ -24,7 +24,16 @@ Tables = Annotated[list[Any], WithJsonSchema({"type": "array", "items": _ROWS})]
 Id = Annotated[str, Field(max_length=limits.ID_LENGTH)]
 Length = Annotated[float, Field(ge=0, le=1e9)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-ReaderFlag = Literal["unknown_order", "missing_parcel", "flat_parcel", "missing_edges"]
+ReaderFlag = Literal[
+    "unknown_order",
+    "missing_parcel",
+    "flat_parcel",
+    "missing_edges",
+    "constant_edges",
+    "thresholded",
+    "partial_correlation",
+    "scaled_values",
+]
 Columns = dict[str, list[float | bool | str | None]]
 
 

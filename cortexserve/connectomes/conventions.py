@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cortexserve.atlas import SCHAEFER, Atlas, to_matrices, to_vectors
+from cortexserve.atlas import SCHAEFER, Atlas, atlas_for, to_matrices, to_vectors
 from cortexserve.connectomes import edges, orders
 from cortexserve.connectomes.cohort import Cohort
+from cortexserve.connectomes.values import value_flag
 from cortexserve.errors import InputError
 
 VALUES = ("z", "r")
@@ -32,14 +33,15 @@ def standardise(
     sites: Sequence[str | None] | None = None,
     n_timepoints: Any = None,
     mean_fd: Any = None,
-    values_known: str = "as told",
+    hint: str | None = None,
 ) -> Cohort:
     """A cohort from one of `vectors`, `matrices` or `timeseries` (time × parcels), each a list of subjects.
 
     None or NaN is a missing value. `values` is "r" or "z"; without it a vector is z and a matrix is judged by
     its diagonal. `order` is one of `ORDERS`: the triangle that a vector walks ("lower" is nilearn's), and
-    "-17" for 17-network order. The flags raised here are `unknown_order`, `missing_parcel`, `flat_parcel` and
-    `missing_edges`; `read_as` says what was done and how `values` is known, and names the parcels.
+    "-17" for 17-network order. The flags raised here are `unknown_order`, `missing_parcel`, `flat_parcel`,
+    `missing_edges` and the `VALUE_FLAGS`; `read_as` says what was done and names the parcels. `hint` is the
+    `values` that a file's name suggests, which counts only where nothing else shows them.
     """
     check_options(values, order, atlas)
     given = [subjects for subjects in (vectors, matrices, timeseries) if subjects is not None]
@@ -59,6 +61,7 @@ def standardise(
     cohort = Cohort(
         [str(name) for name in (range(1, count + 1) if ids is None else ids)],
         np.empty((0, atlas.n_edges), np.float32),
+        named_atlas=atlas if atlas.name != SCHAEFER and atlas != atlas_for(atlas.n_parcels) else None,
         sites=[] if sites is None else list(sites),
         n_timepoints=np.array([] if n_timepoints is None else n_timepoints, float),
         mean_fd=np.array([] if mean_fd is None else mean_fd, float),
@@ -76,19 +79,22 @@ def standardise(
                 array = _as_numbers(given[0][row])
                 if vectors is not None:
                     block[place], cohort.read_as[row], walks[place] = _from_vector(
-                        array, atlas, values, order, values_known
+                        array, atlas, values, order, hint
                     )
                 elif matrices is not None:
                     _check_shape(
                         array, (atlas.n_parcels,) * 2, f"{atlas.n_parcels} × {atlas.n_parcels}", atlas
                     )
-                    block[place], cohort.read_as[row] = edges.from_matrix(array, values, values_known)
+                    block[place], cohort.read_as[row] = edges.from_matrix(array, values, hint)
                 else:
                     block[place] = _from_timeseries(array, atlas, cohort, row)
         _put_in_order(block, rows, walks, cohort, atlas, vectors is not None)
         for place in np.flatnonzero(~(np.abs(block) > 0).all(axis=1)).tolist():
             with _naming_subject(rows[place]):
                 _mark_gaps(block[place], atlas, cohort, rows[place])
+        for vector, row in zip(block, rows, strict=True):
+            if flag := value_flag(vector):
+                cohort.flags[row].append(flag)
         blocks.append(block)
     cohort.vectors = np.concatenate(blocks)
     return cohort
@@ -134,10 +140,10 @@ def _check_shape(array: np.ndarray, shape: tuple[int, ...], wanted: str, atlas: 
 
 
 def _from_vector(
-    vector: np.ndarray, atlas: Atlas, values: str | None, order: str, reason: str
+    vector: np.ndarray, atlas: Atlas, values: str | None, order: str, hint: str | None
 ) -> tuple[np.ndarray, str, str]:
     """A vector's edges, how its values were read, and its order as far as a diagonal shows it."""
-    kind = "vector"
+    kind, reason = "vector", "as told"
     if vector.shape == (atlas.n_edges + atlas.n_parcels,):
         kind = "vector with its diagonal,"
         lower, upper = (np.equal(*indices(atlas.n_parcels)) for indices in (np.tril_indices, np.triu_indices))
@@ -151,6 +157,8 @@ def _from_vector(
             order = "upper" if is_upper else "lower"
         vector = vector[~on_diagonal]
     _check_shape(vector, (atlas.n_edges,), f"{atlas.n_edges:,} edges", atlas)
+    if values is None and hint and not edges.is_beyond_one(vector):
+        values, reason = hint, edges.BY_NAME
     z = edges.fisher_z(vector, values or "z")
     if values is None:
         reason = (

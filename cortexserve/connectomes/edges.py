@@ -5,7 +5,7 @@ Each refusal is worded to follow "Subject 3: ".
 
 import numpy as np
 
-from cortexserve.atlas import edge_parcels, to_vectors
+from cortexserve.atlas import edge_parcels, to_matrices, to_vectors
 from cortexserve.errors import InputError
 
 LARGEST_R = 0.999
@@ -13,6 +13,7 @@ LARGEST_Z = 20  # arctanh of the last float64 below 1 is 18.7
 LARGEST_SIGNAL = 1e15
 ROUNDING = 2e-3
 FEWEST_TIMEPOINTS = 10
+Z_OF_ONE, BY_NAME = "its diagonal is the z of 1", "as its name says"
 
 
 def fisher_z(edges: np.ndarray, values: str) -> np.ndarray:
@@ -54,48 +55,59 @@ def symmetric_edges(matrix: np.ndarray) -> np.ndarray | None:
     return np.where(np.isnan(lower) & np.isfinite(upper), np.nan, np.where(np.isinf(lower), lower, upper))
 
 
-def from_matrix(matrix: np.ndarray, values: str | None, reason: str = "as told") -> tuple[np.ndarray, str]:
-    """A square matrix's edges, and how its values were read. `reason` says how `values` is known."""
+def from_matrix(matrix: np.ndarray, values: str | None, hint: str | None = None) -> tuple[np.ndarray, str]:
+    """A square matrix's edges, and how its values were read. `hint` is what its name says they are."""
     edges = symmetric_edges(matrix)
     if edges is None:
         raise InputError(
             "The matrix is not symmetric. Give a correlation matrix with its rows and columns in one order.",
             "asymmetric",
         )
-    if values is None:
-        values, reason = _values_of(matrix, edges)
-    return fisher_z(edges, values), f"matrix of {describe_values(values)} ({reason})"
+    shown, reason = _values_of(matrix, edges)
+    if values and reason != Z_OF_ONE:
+        shown, reason = values, "as told"
+    elif hint and not shown:
+        shown, reason = hint, BY_NAME
+    if not shown:
+        fisher_z(edges, "z")  # Impossible values are the more useful thing to report.
+        raise InputError(
+            f"{reason}. Say which it holds with", "ambiguous_values", option="values", value=["r", "z"]
+        )
+    return fisher_z(edges, shown), f"matrix of {describe_values(shown)} ({reason})"
 
 
 def describe_values(values: str) -> str:
     return "r, converted to Fisher z" if values == "r" else "Fisher z"
 
 
-def _values_of(matrix: np.ndarray, edges: np.ndarray) -> tuple[str, str]:
+def is_beyond_one(edges: np.ndarray) -> bool:
+    return bool((np.abs(edges) > 1 + ROUNDING).any())
+
+
+def _values_of(matrix: np.ndarray, edges: np.ndarray) -> tuple[str | None, str]:
     """Whether a matrix holds r or z, and the evidence. Edges within ±1 prove nothing: many z matrices are."""
     # Tools blank a parcel with NaN or zeros, diagonal included.
     diagonal = matrix.diagonal()[np.abs(matrix.diagonal()) > 0]
-    beyond_one = bool((np.abs(edges) > 1 + ROUNDING).any())
+    beyond_one = is_beyond_one(edges)
     if not len(diagonal):
         if beyond_one or _is_blank(edges):
             return "z", "it has edges beyond ±1" if beyond_one else "it is empty"
-        problem = "The diagonal is empty and no edge is beyond ±1, so the matrix may hold r or Fisher z"
-    elif (np.abs(diagonal - 1) < 0.02).all():
-        if not beyond_one:
-            return "r", "its diagonal is 1"
-        problem = "The diagonal is 1, as in r, but some edges are beyond ±1, as in Fisher z"
-    elif _is_z_of_one(diagonal):
-        return "z", "its diagonal is the z of 1"
-    elif not beyond_one and (np.abs(diagonal) <= 1 + ROUNDING).all() and not _may_be_covariance(matrix):
-        return "r", "its diagonal holds correlations within parcels"
-    else:
-        problem = (
-            "The diagonal is that of neither r nor Fisher z; a covariance must first be made a correlation"
+        return None, "The diagonal is empty and no edge is beyond ±1, so the matrix may hold r or Fisher z"
+    if (np.abs(diagonal - 1) < 0.02).all():
+        if beyond_one:
+            return None, "The diagonal is 1, as in r, but some edges are beyond ±1, as in Fisher z"
+        return "r", "its diagonal is 1"
+    if _is_z_of_one(diagonal):
+        return "z", Z_OF_ONE
+    if _may_be_covariance(to_matrices(edges) + np.diag(matrix.diagonal())):
+        raise InputError(
+            "The diagonal holds variances, so this is a covariance, or its inverse. Give Pearson's "
+            "correlations or the time series.",
+            "covariance",
         )
-    fisher_z(edges, "z")  # Impossible values are the more useful thing to report.
-    raise InputError(
-        f"{problem}. Say which it holds with", "ambiguous_values", option="values", value=["r", "z"]
-    )
+    if not beyond_one and not is_beyond_one(diagonal):
+        return "r", "its diagonal holds correlations within parcels"
+    return None, "The diagonal is that of neither r nor Fisher z"
 
 
 def _is_z_of_one(diagonal: np.ndarray) -> bool:
@@ -105,7 +117,8 @@ def _is_z_of_one(diagonal: np.ndarray) -> bool:
 
 
 def _may_be_covariance(matrix: np.ndarray) -> bool:
-    return bool(np.linalg.eigvalsh(np.nan_to_num(matrix.astype(float)))[0] > -1e-4 * np.nanmax(matrix))
+    known = np.nan_to_num(matrix.astype(float), posinf=0, neginf=0)
+    return bool(np.linalg.eigvalsh(known)[0] > -1e-4 * known.max())
 
 
 def from_timeseries(series: np.ndarray) -> tuple[np.ndarray, int, bool]:

@@ -46,10 +46,9 @@ def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | No
     ids = next((facts.pop(key) for key in columns_for("id", list(facts))), content.ids)
     ids = ids or ([name] if count == 1 else [f"{name}#{number}" for number in range(1, count + 1)])
     subjects: dict = {str(content.kind): array}
-    known = "as the format states" if content.values else "as told"
     try:
         cohort = standardise(
-            **subjects, atlas=atlas, ids=ids, values=content.values or values, order=order, values_known=known
+            **subjects, atlas=atlas, ids=ids, values=values, order=order, hint=content.values
         )
     except InputError as error:
         raise (error if count > 1 else error.at()) from None  # A lone subject needs no number.

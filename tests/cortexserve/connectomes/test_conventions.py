@@ -94,7 +94,6 @@ def test_every_real_subject_in_every_order(real_data):
         lambda z: moved(to_matrices(z), np.random.default_rng(0).permutation(100))[UPPER],
         lambda z: moved(to_matrices(z), np.roll(np.arange(100), 50))[UPPER],
         lambda z: moved(to_matrices(z), np.argsort(ATLAS.parcels))[UPPER],
-        lambda z: np.full(4950, 0.3, np.float32),
     ],
 )
 def test_what_fits_no_order_is_flagged_and_left(spoil):
@@ -160,7 +159,7 @@ def spoilt(array, place, value):
         ("matrices", spoilt(r_matrix(), (4, 2), -0.9), "asymmetric"),
         ("matrices", spoilt(r_matrix(), ([4, 2], [2, 4]), np.inf), "bad_values"),
         ("matrices", r_matrix() - np.eye(100), "ambiguous_values"),
-        ("matrices", np.cov(series_of().T * np.linspace(0.2, 0.8, 100)[:, None]), "ambiguous_values"),
+        ("matrices", np.cov(series_of().T * np.linspace(0.2, 0.8, 100)[:, None]), "covariance"),
         ("matrices", [[1, 2], [3]], "wrong_shape"),
         ("timeseries", series_of()[:5], "too_short"),
         ("timeseries", series_of()[:, 1:], "wrong_shape"),

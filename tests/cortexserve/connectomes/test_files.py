@@ -344,7 +344,7 @@ def test_nothing_is_unpickled(tmp_path):
 def test_real_connectomes(real_data):
     cohort, unreadable = read_connectomes(real_data / "connectomes", atlas=ATLAS)
     assert [path.name for path, _ in unreadable] == ["enigma_funcLabels_ctx_schaefer_100.csv"]
-    assert cohort.flags == [[]] * 5
+    assert cohort.flags == [["thresholded"] * ("enigma" in name) for name in cohort.ids]
     for name, vector in zip(cohort.ids, cohort.vectors, strict=True):
         (path,) = (real_data / "connectomes").glob(f"{name}*")
         separator = "," if path.suffix == ".csv" else None
