@@ -3,11 +3,18 @@
 import sys
 from collections.abc import Sequence
 
-from app.commands import brand, cohort, replay, serve, simulate
+from app.commands import brand, brand_node, cohort, replay, serve, simulate
 from cortexserve import __version__
 from cortexserve.commandline import Parser, run
 
-COMMANDS = {"serve": serve, "simulate": simulate, "replay": replay, "cohort": cohort, "brand": brand}
+COMMANDS = {
+    "serve": serve,
+    "simulate": simulate,
+    "replay": replay,
+    "cohort": cohort,
+    "brand": brand,
+    "brand-node": brand_node,
+}
 
 
 def dispatch(arguments: Sequence[str]) -> None:

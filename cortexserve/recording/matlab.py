@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cortexserve.binning import bin_spikes_at, check_bin_size
-from cortexserve.counts import as_counts
+from cortexserve.counts import as_counts, spikes_per_value
 from cortexserve.envelope import MIN_RATE_HZ
 from cortexserve.errors import InputError
 from cortexserve.recording.arrays import same_bins
@@ -22,9 +22,6 @@ from cortexserve.recording.timing import (
     nominal,
     usual_step,
 )
-
-# Rates are often stored in single precision, or to a few digits.
-ROUNDING = 0.05
 
 logger = logging.getLogger(__name__)
 
@@ -103,26 +100,12 @@ def _beside(signals: list[np.ndarray], paths: list[str], rows: int) -> np.ndarra
 
 
 def _counts(values: np.ndarray, step: float, path: str) -> np.ndarray:
-    """Counts, from counts or from rates in Hz, which are whole multiples of one spike a bin."""
+    """From counts or rates. A unit that is NaN throughout is silent, and so is a row."""
     missing = np.isnan(values)
     if (partly := missing[~missing.all(axis=1)].any(axis=0) & ~missing.all(axis=0)).any():
         raise InputError(f"Column {partly.argmax() + 1} of {path} has NaN where others have values.")
     values = np.where(missing, 0, values)
-    levels = np.unique(values[values != 0]).astype(float)
-    for scale in (step, 1):
-        whole = (levels * scale).round()
-        if (whole >= 1).all() and np.allclose(levels * scale, whole, rtol=0, atol=ROUNDING):
-            # Counts that are all multiples of one number are rates, for bins of another size.
-            if len(levels) > 1 and whole[0] > 1 and np.gcd.reduce(whole.astype(np.int64)) > 1:
-                raise InputError(
-                    f"{path} moves in steps of {levels[0]:g}, like rates in bins of {1 / levels[0]:g} s, but "
-                    f"its rows are given as {step:g} s. Name its times with --times."
-                )
-            return (values * scale).round()
-    raise InputError(
-        f"{path} holds neither counts nor rates of whole spikes in bins of {step:g} s. If it is smoothed or "
-        "normalised, give the field that it was made from."
-    )
+    return (values * spikes_per_value(values, step, path)).round()
 
 
 def _usable(step: float) -> float:

@@ -211,3 +211,39 @@ def test_a_wrong_set_up_stops_it_with_one_line(rig, monkeypatch):
         publish(server, [0], dtype="int16")
         assert bridge.wait(30) == 1
     assert "Set the input dtype" in bridge.tally["detail"]
+
+
+@pytest.mark.posix
+def test_the_supervisor_starts_it_as_a_node_with_the_graphs_parameters(rig):
+    from app.cli import dispatch
+
+    dispatch(["brand-node", "--install", str(rig.folder / "my module")])
+    binary = rig.folder / "my module" / "nodes" / "cortexserve" / "cortexserve.bin"
+    start = [binary, "-n", "emg", "-i", "127.0.0.1", "-p", str(rig.port)]
+    environment = os.environ | {"CORTEXSERVE_API_KEY": KEY, "PYTHONPATH": str(ROOT)}
+    with Client(shared_service().url, KEY) as client:
+        calibrated(client.session("node"))
+    parameters = {"session": "node", "url": shared_service().url, "input_bin_ms": 10, "max_lag_s": 60}
+
+    def load_graph(**more):
+        node = {"name": "cortexserve", "nickname": "emg", "parameters": parameters | more}
+        server.xadd("supergraph_stream", {"data": json.dumps({"nodes": {"emg": node}})})
+
+    with running_redis(rig.folder, rig.port) as server, rig.log.open("wb") as log:
+        load_graph(output_steam="mistyped")
+        assert subprocess.run(start, env=environment, stderr=log).returncode
+        load_graph(output_stream="muscles", log="INFO", reuse=True)
+        with subprocess.Popen(start, env=environment, stderr=log, cwd=rig.folder) as node:
+            try:
+                wait_for(lambda: "Ctrl-C" in rig.log.read_text() or node.poll() is not None)
+                publish(server, [*range(100), *range(105, 110)])
+                entries = outputs(server, 21, "muscles")
+                node.send_signal(signal.SIGINT)
+                assert node.wait(15) == 0
+            finally:
+                node.kill()
+        states = [fields[b"status"] for _, fields in server.xrange("emg_state")]
+        messages = [fields[b"message"] for _, fields in server.xrange("console_logging")]
+    assert_allclose(column(entries[:20], b"samples", "<f4"), expected(REST[:20]), atol=1e-4)
+    assert states == [b"failed", b"initialized", b"done"]
+    assert b"output-steam" in messages[0] and any(b"has gaps" in message for message in messages)

@@ -1,0 +1,120 @@
+"""A session as a unit of an ezmsg graph. It needs the extra `ezmsg`."""
+
+import logging
+import math
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+import ezmsg.core as ez
+import numpy as np
+from ezmsg.util.messages.axisarray import AxisArray
+
+from cortexserve.counts import MAX_COUNT, as_counts, spikes_per_value
+from cortexserve.errors import InputError
+from models.emg.decoders.loading import load_decoder
+from models.emg.session import Session
+
+# Sources stamp their messages by a clock that is being corrected, so less than this many bins is jitter.
+GAP_BINS = 0.75
+# Blackrock's spike source gives a channel its unsorted spikes, five sorted units, and then noise.
+SORTS = 6
+
+logger = logging.getLogger(__name__)
+
+
+class Binner:
+    """Sums a stream of counts, spike events or rates in Hz into bins of the model's size."""
+
+    def __init__(self, bin_size_s: float) -> None:
+        self._bin_size_s, self._due_s = bin_size_s, math.nan
+        self._scale: float | None = None
+        self._partial: np.ndarray | int = 0
+        self._held = 0
+
+    def add(self, message: AxisArray) -> tuple[np.ndarray, float, int]:
+        """The bins that this completes, the time at which they begin, and the bins lost before them."""
+        values, step, began_s = _samples(message)
+        factor = round(self._bin_size_s / step)
+        if factor < 1 or not math.isclose(factor * step, self._bin_size_s, rel_tol=1e-3):
+            raise InputError(
+                f"The model takes bins of {self._bin_size_s * 1000:g} ms, which is not a whole number of the "
+                f"stream's steps of {step * 1000:g} ms. Bin, or calibrate, at a size that fits."
+            )
+        if self._scale is None and values.any():
+            self._scale = spikes_per_value(values, step, "The stream")
+        counts = as_counts((values * self._scale).round() if self._scale not in (None, 1) else values)
+        late_s, lost = began_s - self._due_s, 0
+        if abs(late_s) > GAP_BINS * self._bin_size_s:
+            lost = max(0, round((late_s + self._held * step) / self._bin_size_s))
+            self._partial = self._held = 0
+        self._due_s, first_s = began_s + len(counts) * step, began_s - self._held * step
+        sums = np.add.reduceat(counts, [0, *range(factor - self._held, len(counts), factor)], dtype=np.int64)
+        sums[0] += self._partial
+        whole, self._held = divmod(self._held + len(counts), factor)
+        self._partial = sums[whole] if self._held else 0
+        return sums[:whole].clip(max=MAX_COUNT).astype(np.uint8), first_s, lost
+
+
+def _samples(message: AxisArray) -> tuple[np.ndarray, float, float]:
+    """The values (time, channels), their step, and the time of the first."""
+    axis = message.axes.get("time")
+    if not isinstance(axis, AxisArray.LinearAxis) or not axis.gain > 0 or "time" not in message.dims:
+        raise InputError("Each message needs an axis named time with a regular step: AxisArray.TimeAxis(fs).")
+    values = message.data.todense() if hasattr(message.data, "todense") else np.asarray(message.data)
+    if message.dims == ["time", "ch", "unit"]:
+        values = values[:, :, :SORTS].sum(axis=2)
+    elif values.ndim != 2:
+        raise InputError(f"Each message must be time × channels, not {' × '.join(message.dims)}.")
+    values = values if message.dims[0] == "time" else values.T
+    return values.view(np.uint8) if values.dtype == bool else values, axis.gain, axis.offset
+
+
+class DecoderSettings(ez.Settings):
+    """`decoder` is as for `load_decoder`, and `calibration` a file from `export_calibration`."""
+
+    decoder: str
+    calibration: Path | str
+    device: str = "auto"
+    reuse: bool = False
+
+
+class DecoderState(ez.State):
+    session: Session
+    binner: Binner
+    channels: AxisArray.CoordinateAxis
+
+
+class DecoderUnit(ez.Unit):
+    """Spikes in, and EMG out as time × muscles. Each output's `attrs` hold its `start` and `drift`."""
+
+    SETTINGS = DecoderSettings
+    STATE = DecoderState
+
+    INPUT_SIGNAL = ez.InputStream(AxisArray)
+    OUTPUT_SIGNAL = ez.OutputStream(AxisArray)
+
+    async def initialize(self) -> None:
+        settings = self.SETTINGS
+        session = Session(load_decoder(settings.decoder, settings.device), reuse=settings.reuse)
+        session.import_calibration(settings.calibration)
+        if not settings.reuse:
+            session.check_age()
+        self.STATE.session, self.STATE.binner = session, Binner(session.bin_size_s)
+        self.STATE.channels = AxisArray.CoordinateAxis(data=np.array(session.muscles), dims=["ch"])
+
+    @ez.subscriber(INPUT_SIGNAL)
+    @ez.publisher(OUTPUT_SIGNAL)
+    async def on_spikes(self, message: AxisArray) -> AsyncGenerator:
+        if not message.data.size:
+            return
+        session = self.STATE.session
+        counts, first_s, lost = self.STATE.binner.add(message)
+        if lost:
+            logger.warning("The stream has a gap: %d bins were missed.", lost)
+            session.skip(lost)
+        if not len(counts):
+            return
+        start, emg = session.next, session.step(counts)
+        axes = {"time": AxisArray.TimeAxis(1 / session.bin_size_s, first_s), "ch": self.STATE.channels}
+        attrs = {"start": start, "drift": session.drift}
+        yield self.OUTPUT_SIGNAL, AxisArray(emg, ["time", "ch"], axes, attrs, message.key)
