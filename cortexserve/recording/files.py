@@ -15,7 +15,7 @@ import numpy as np
 from cortexserve.errors import InputError
 from cortexserve.files import replacing, replacing_folder
 
-SUFFIXES = (".npz", ".nwb", ".zarr", ".mat")
+SUFFIXES = (".npz", ".nwb", ".zarr", ".mat", ".record")
 KEYS = ("spikes", "emg", "muscles", "bin_size_s", "mask", "unit_ids", "outage", "decoded", "decoded_by")
 FALCON_SPLIT = re.compile(r"held[-_](in|out)[-_](calib|minival|eval|oracle)", re.IGNORECASE)
 CHUNK_BINS = 32_768

@@ -41,6 +41,10 @@ def read_recording(path: Path, *, bin_size_s: float | None = None, fields: Field
     try:
         if suffix in (".nwb", ".mat"):
             arrays = (read_nwb if suffix == ".nwb" else read_matlab)(path, fields or Fields(), bin_size_s)
+        elif suffix == ".record":
+            from cortexserve.recording.record.reading import recording_arrays
+
+            arrays = recording_arrays(path)
         else:
             arrays = read_npz(path) if suffix == ".npz" else read_zarr(path)
         recording = with_stops(checked(path.stem, arrays), path)
