@@ -1,6 +1,7 @@
 """The `/abide` routes, with numpy in and out."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +15,7 @@ from cortexserve.client.answers import Clusters, Embedded, Quality
 from cortexserve.client.cohorts import Subjects, as_cohort, pack_cohort, pack_files, request_size
 from cortexserve.client.transport import Transport, parse
 from cortexserve.cohort import Cohort, Files
-from cortexserve.errors import LimitError
+from cortexserve.errors import InputError, LimitError
 from cortexserve.wire import limits
 from cortexserve.wire.connectomes import (
     ClusterAnswer,
@@ -26,7 +27,7 @@ from cortexserve.wire.connectomes import (
     ReadAnswer,
     Values,
 )
-from cortexserve.wire.flags import describe_flags, severity, why_withheld
+from cortexserve.wire.flags import describe_flags, severity, why_withheld, withholding_flag
 
 logger = logging.getLogger("cortexserve.client")
 
@@ -82,15 +83,20 @@ class ConnectomeRoutes:
         self, data: Data = None, *, top: int = 20, steps: int | None = None, **subjects: Unpack[Subjects]
     ) -> dict[str, Any]:
         """The `top` edges behind the subjects' scores, as `POST /abide/explain` answers."""
-        return self._post("/abide/explain", self._cohort(data, subjects), top=top, steps=steps)
+        cohort = self._cohort(data, subjects)
+        answer = self._post("/abide/explain", cohort.take(_sound_rows(cohort)), top=top, steps=steps)
+        left_out = Counter(filter(None, map(withholding_flag, cohort.flags)))
+        return answer | {"withheld": dict(left_out + Counter(answer["withheld"]))}
 
     def cluster(
         self, data: Data = None, *, max_clusters: int = 6, seed: int = 0, **subjects: Unpack[Subjects]
     ) -> Clusters:
         """Subtypes among ten or more subjects, or the finding that there are none."""
         cohort = self._cohort(data, subjects)
-        answer = self._post("/abide/cluster", cohort, ClusterAnswer, max_clusters=max_clusters, seed=seed)
-        members = answer.subjects
+        rows, options = _sound_rows(cohort), {"max_clusters": max_clusters, "seed": seed}
+        answer = self._post("/abide/cluster", cohort.take(rows), ClusterAnswer, **options)
+        sent = dict(zip(rows, answer.subjects, strict=True))
+        members = [sent.get(row) or Member(name, None, None, []) for row, name in enumerate(cohort.ids)]
         return Clusters(
             **{name: value for name, value in vars(answer).items() if name != "subjects"},
             ids=cohort.ids,
@@ -108,9 +114,13 @@ class ConnectomeRoutes:
         **subjects: Unpack[Subjects],
     ) -> dict[str, Any]:
         """Estimate and store the offset of the one site that these ten or more subjects come from."""
-        upload = _upload(self._cohort(data, subjects), reference=reference, replace=replace)
+        cohort = self._cohort(data, subjects)
+        rows = _sound_rows(cohort)
+        upload = _upload(cohort.take(rows), reference=reference, replace=replace)
         # Not tried again: a second try would find the site that the first had stored.
-        return parse(self._transport.once("POST", "/abide/sites", **upload).content)
+        answer = parse(self._transport.once("POST", "/abide/sites", **upload).content)
+        used = set(rows) - {rows[place] for place in answer["left_out"]}
+        return answer | {"left_out": [row for row in range(len(cohort)) if row not in used]}
 
     def sites(self) -> dict[str, Any]:
         """The sites with an offset: `stored` by `add_site`, and `trained` on."""
@@ -171,6 +181,14 @@ class ConnectomeRoutes:
         return [self._post(path, part, kind, **options) for part in _batches(cohort, size)]
 
 
+def _sound_rows(cohort: Cohort) -> list[int]:
+    """Without the scans that reading found broken, which their edges need not show to the service."""
+    rows = [row for row, flags in enumerate(cohort.flags) if not withholding_flag(flags)]
+    if not rows:
+        raise InputError(f"All these scans are broken. {why_withheld(cohort.flags[0])}", "withheld")
+    return rows
+
+
 def _batches(cohort: Cohort, size: int) -> Iterator[Cohort]:
     return (cohort.take(slice(first, first + size)) for first in range(0, len(cohort), size))
 
@@ -199,7 +217,7 @@ def _per_subject(cohort: Cohort, answers: Sequence[EmbedAnswer | QcAnswer]) -> d
     checks = [one.qc for one in subjects]
     flags = _merged_flags(cohort, checks)
     # The reader here may know of a fault, as in one of several runs, that the edges sent do not show.
-    withheld = [one.withheld or why_withheld(own) for one, own in zip(subjects, flags, strict=True)]
+    withheld = [why_withheld(own) or one.withheld for one, own in zip(subjects, flags, strict=True)]
     scores = np.array([[one.prediction, one.asd_score] for one in subjects], float)
     scores[[reason is not None for reason in withheld]] = np.nan
     overview = describe_flags(flags)

@@ -55,5 +55,5 @@ def estimate_site(model: ConnectomeModel, cohort: Cohort, controls: np.ndarray |
         measured = reference.measures(model.reference, own[:, 0], error, cohort.n_timepoints[rows])
         mean = model.reference["mean"]
         site |= reference.summarise(measured)
-        site |= likeness.summarise_detail(likeness.detail(mean, own[:, 0], mean + site["offset"][0]))
+        site |= likeness.summarise(own[:, 0], likeness.detail(mean, own[:, 0], mean + site["offset"][0]))
     return site

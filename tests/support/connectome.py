@@ -18,7 +18,9 @@ RESAVED = {
 
 def of_format_1(arrays):
     """A QC reference or a site, with only the entries that the first release wrote."""
-    return {name: array for name, array in arrays.items() if not name.startswith(("detail", "digest"))}
+    return {
+        name: array for name, array in arrays.items() if not name.startswith(("detail", "volume", "digest"))
+    }
 
 
 def partial(cohort):

@@ -1,5 +1,6 @@
 """Train a connectome model on a cohort. It is for research, not diagnosis."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from training.abide.cross_validation import Fit
 
 FEWEST_SUBJECTS = 12
+MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     from training.core.loop import check_folder, processes, rank
 
     check_folder(options.out, options.resume)
-    cohort = read_cohort(options.data, options.phenotype)
+    cohort = _without_broken(read_cohort(options.data, options.phenotype))
     if count_subjects(cohort) < FEWEST_SUBJECTS:
         raise InputError(f"Training needs at least {FEWEST_SUBJECTS} different subjects.", "too_few_subjects")
     check_offsets(cohort, options.offsets)
@@ -58,6 +60,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _train(cohort, options, device)
         if options.push_to_hub and not rank():
             print(f"Pushed to {push_checkpoint(options.out, options.push_to_hub)}")
+
+
+def _without_broken(cohort: "Cohort") -> "Cohort":
+    """The usable scans, after a warning of what most scans share and of each that is left out."""
+    from cortexserve.wire.flags import headline, withholding_flag
+    from models.connectome.qc.screening import screened_flags
+
+    flags, logger = screened_flags(cohort), logging.getLogger(__name__)
+    if shared := headline(flags):
+        logger.warning(shared)
+    causes = [withholding_flag(own) for own in flags]
+    for cause in dict.fromkeys(filter(None, causes)):
+        names = [name for name, own in zip(cohort.ids, causes, strict=True) if own == cause]
+        some = ", ".join(map(repr, names[:MOST_NAMED])) + ", ..." * (len(names) > MOST_NAMED)
+        logger.warning("Left out for %s: %d of %d scans (%s).", cause, len(names), len(cohort), some)
+    return cohort.take([cause is None for cause in causes]) if any(causes) else cohort
 
 
 def fitter(options: "Namespace", edges: int, device: "torch.device") -> tuple["Fit", dict[str, Any]]:

@@ -34,7 +34,8 @@ class HeldOut(NamedTuple):
 def held_out(model: ConnectomeModel, training: Cohort, unseen: Cohort) -> HeldOut:
     results, mean = assess(model, unseen), mean_edges(training.vectors)
     return HeldOut(
-        np.array([result.logit for result in results], float),
+        # A copy that was saved another way can land on both sides of a split.
+        np.array([None if result.trained_on else result.logit for result in results], float),
         np.array([result.reconstruction_mse for result in results]),
         np.concatenate([np.nanmean((unseen.vectors[r] - mean) ** 2, axis=1) for r in slices(len(unseen))]),
     )

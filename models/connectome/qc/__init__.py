@@ -117,7 +117,7 @@ def _assess(
         departures = likeness.departures(model.reference, own_sites, edges, measured)
         parcel_z = reference.relative_errors(error, by_parcel) - model.reference["parcel_middle"]
         parcel_z /= model.reference["parcel_spread"]
-        review = np.where(broken, FIRST_IN_REVIEW, review_scores(model.reference, edges, cohort.n_timepoints))
+        review = review_scores(model.reference, edges, cohort.n_timepoints)
 
     results = []
     for row, ((flags, parcels), site) in enumerate(zip(found, own_sites, strict=True)):
@@ -144,7 +144,11 @@ def _assess(
                 trained_on=seen[row],
                 reconstruction_mse=float(error[row]),
                 z=z,
-                review_score=None if review is None else float(review[row]),
+                review_score=FIRST_IN_REVIEW
+                if broken[row]
+                else None
+                if review is None
+                else float(review[row]),
                 flags=list(dict.fromkeys(flags)),
                 faulty_parcels={
                     flag: [model.atlas.parcels[index] for index in np.flatnonzero(mask)]

@@ -3,24 +3,28 @@
 Pipelines differ most in their fine detail: the patterns across parcels that vary least, which smoothing,
 parcellation and denoising decide. A model leans on those patterns, and they barely show in the edges. So a
 scan's detail is set against that of the mean connectome of its site. That needs only the training mean and
-the site's offset, which every checkpoint holds.
+the site's offset, which every checkpoint holds. A scan with less detail than the training scans shows that
+along weak modes of its own, not theirs, so its volume is set against theirs too.
 """
 
 import numpy as np
 
 from cortexserve.atlas import parcel_count, to_matrices, to_vectors
 from models.connectome.base import Arrays
+from models.connectome.fitting.splits import slices
 from models.connectome.qc import reference as measures
 
-# In deviations. Three standard normal measures lie this far out together once in 65,000 scans.
+# In deviations. Four standard normal measures lie this far out together once in 20,000 scans.
 UNLIKE = 5.0
 # A variance below this, where a parcel's is 1, is lost in the rounding of stored edges.
 SMALLEST_VARIANCE = 0.02
 # The detail of one pipeline's scans spreads by 0.1 to 0.15. The least spread lets another scanner pass for a
 # model of one site; the greatest keeps a mixed group from passing everything.
 LEAST_SPREAD, GREATEST_SPREAD = 0.15, 0.25
-# The middle and spread for a checkpoint or stored site that has none. A scan has more detail than a mean.
-USUAL_DETAIL = np.array([0.25, 0.2])
+# For a checkpoint or stored site that lacks these statistics. A scan has more detail than a mean.
+USUAL_DETAIL, ANY_VOLUME = np.array([0.25, 0.2]), np.array([-np.inf, np.inf])
+# Volume follows scan length, so a scan counts only by how far it lies outside the range that is known.
+VOLUME_RANGE, VOLUME_STEP = (0.02, 0.98), 0.15
 FOLDS = 5
 
 
@@ -48,14 +52,24 @@ def held_out_detail(edges: np.ndarray, offsets: np.ndarray, subjects: np.ndarray
     return found
 
 
-def summarise_detail(found: np.ndarray) -> Arrays:
-    """The entry of a QC reference, or of a site, for its scans' detail."""
-    (middle,), (spread,) = measures.robust(found[:, None], LEAST_SPREAD)
-    return {"detail": np.array([middle, np.clip(spread, LEAST_SPREAD, GREATEST_SPREAD)])}
+def volume(edges: np.ndarray) -> np.ndarray:
+    """The mean log eigenvalue of each scan's correlations: low where few signals are independent."""
+    matrices = to_matrices(np.tanh(edges), 1 + SMALLEST_VARIANCE)
+    return np.linalg.slogdet(matrices)[1].clip(min=-1e6) / matrices.shape[-1]
+
+
+def summarise(edges: np.ndarray, details: np.ndarray) -> Arrays:
+    """The entries of a QC reference, or of a site, for its scans."""
+    (middle,), (spread,) = measures.robust(details[:, None], LEAST_SPREAD)
+    volumes = np.concatenate([volume(edges[rows]) for rows in slices(len(edges))])
+    return {
+        "detail": np.array([middle, np.clip(spread, LEAST_SPREAD, GREATEST_SPREAD)]),
+        "volume": np.quantile(volumes, VOLUME_RANGE),
+    }
 
 
 def departures(reference: Arrays, sites: list[Arrays], edges: np.ndarray, measured: np.ndarray) -> np.ndarray:
-    """(scans, 3): how far the global signal, pattern and detail lie from those of each scan's site.
+    """(scans, 4): how far the global signal, pattern, detail and volume lie from those of each scan's site.
 
     `measured` is from `reference.measures`. A site that was added has its own statistics. A training site
     has the training subjects', moved by its offset, and an empty one has them as they are.
@@ -65,13 +79,13 @@ def departures(reference: Arrays, sites: list[Arrays], edges: np.ndarray, measur
     moved = measured[:, columns]
     moved[:, 0] -= measures.global_signal(expected) - measures.global_signal(mean)
     moved[:, 1] = np.maximum(moved[:, 1], measures.pattern(edges, expected))
-    found = np.column_stack([moved, detail(mean, edges, expected)])
+    details, volumes, found = detail(mean, edges, expected), volume(edges), np.empty((len(edges), 4))
     for row, site in enumerate(sites):
-        group = site if "middle" in site else reference
-        if group is site:
-            found[row, :2] = measured[row, columns]
+        group, values = (site, measured[row, columns]) if "middle" in site else (reference, moved[row])
         middle, spread = group.get("detail", USUAL_DETAIL)
-        found[row] = (found[row] - [*group["middle"][columns], middle]) / [*group["spread"][columns], spread]
+        found[row, :2] = (values - group["middle"][columns]) / group["spread"][columns]
+        found[row, 2] = (details[row] - middle) / spread
+        found[row, 3] = (volumes[row] - volumes[row].clip(*group.get("volume", ANY_VOLUME))) / VOLUME_STEP
     found[:, 1] = np.minimum(found[:, 1], 0)  # A clearer pattern than usual is no fault.
     return found
 

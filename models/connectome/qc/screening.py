@@ -7,6 +7,7 @@ import numpy as np
 from cortexserve.atlas import Atlas, to_vectors
 from cortexserve.cohort import Cohort
 from cortexserve.connectomes.conventions import MOST_MISSING
+from cortexserve.connectomes.values import VALUE_FLAGS, value_flag
 from cortexserve.wire.flags import severity
 from models.connectome.fitting.splits import slices
 from models.connectome.qc import faults
@@ -27,10 +28,14 @@ class Screened(NamedTuple):
 
 def usable(cohort: Cohort, atlas: Atlas | None = None) -> np.ndarray:
     """A mask of the scans that are not broken. Only they may enter a fit, offset, cluster or accuracy."""
+    return np.array([severity(flags) != "broken" for flags in screened_flags(cohort, atlas)], bool)
+
+
+def screened_flags(cohort: Cohort, atlas: Atlas | None = None) -> list[list[str]]:
+    """Each scan's flags that need no model."""
     atlas = atlas or cohort.atlas
     pattern = faults.shared_pattern(cohort.vectors, atlas)
-    found = (one for rows in slices(len(cohort)) for one in screen(cohort.take(rows), atlas, pattern))
-    return np.array([severity(one.flags) != "broken" for one in found], bool)
+    return [one.flags for rows in slices(len(cohort)) for one in screen(cohort.take(rows), atlas, pattern)]
 
 
 def screen(cohort: Cohort, atlas: Atlas, pattern: np.ndarray | None) -> list[Screened]:
@@ -38,11 +43,13 @@ def screen(cohort: Cohort, atlas: Atlas, pattern: np.ndarray | None) -> list[Scr
     vectors, lengths = cohort.vectors, cohort.n_timepoints
     absent, flat = faults.gaps(vectors)
     unknown = np.isnan(vectors)
-    constant = (absent | flat).all(axis=1) & flat.any(axis=1)
+    # A cohort that was built by hand has not been through the reader.
+    values = np.array([value_flag(vector) or "" for vector in vectors])
+    constant = values == "constant_edges"
     flat &= ~constant[:, None]
     lost = (unknown | to_vectors(flat[:, :, None] | flat[:, None])).mean(axis=1)
     raised = {
-        "constant_edges": constant,
+        **{flag: values == flag for flag in VALUE_FLAGS},
         "too_many_missing": lost > MOST_MISSING,
         "missing_edges": (unknown & ~to_vectors(absent[:, :, None] | absent[:, None])).any(axis=1),
         "shuffled_edges": faults.shuffled(vectors, atlas, pattern) & ~constant,

@@ -21,7 +21,7 @@ def fit_recognition(model: ConnectomeModel, cohort: Cohort) -> Arrays:
     edges = fill_edges(faults.without_flat_parcels(sample.vectors), mean, model.atlas)
     offsets = likeness.site_offsets([model.sites.get(name or "", {}) for name in sample.sites], len(mean))
     found = likeness.held_out_detail(edges, offsets, subject_numbers(sample))
-    return likeness.summarise_detail(found) | digest.fit_digest(cohort.vectors, mean)
+    return likeness.summarise(edges, found) | digest.fit_digest(cohort.vectors, mean)
 
 
 def trained_on(model: ConnectomeModel, cohort: Cohort) -> list[bool | None]:

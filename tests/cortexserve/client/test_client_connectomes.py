@@ -121,3 +121,14 @@ def test_bad_input(client, tmp_path):
     for path in (tmp_path, tmp_path / "absent.csv"):
         with pytest.raises(InputError):
             client.read(path)
+
+
+def test_broken_scans_are_withheld_and_in_no_cluster_even_if_only_the_reader_knew(client):
+    cohort = COHORT.take(slice(13))
+    cohort.vectors[0], cohort.flags[1] = 0.8, ["unknown_order"]
+    result = client.qc(cohort)
+    causes = [reason.split(":")[0] for reason in result.withheld[:3]]
+    assert causes == ["constant_edges", "unknown_order", "no_target"] and result.target is None
+    assert result.severity[:2] == ["broken"] * 2 and result.flag_severities["unknown_order"] == "broken"
+    clusters = client.cluster(cohort)
+    assert clusters.labels[:3].tolist() == [-1, -1, 0] and np.isnan(clusters.coordinates[:2]).all()

@@ -128,6 +128,18 @@ def test_an_unlabelled_cohort_gives_a_model_without_a_score(train, cohort, optio
     assert model.metrics["held_out"]["reconstruction_r2"] > 0.5
 
 
+@pytest.mark.parametrize("options", [["--model=tangent"], ["--config", CONFIG, "--steps=2"]])
+def test_broken_scans_are_named_and_left_out_and_the_rest_are_known_again(train, cohort, caplog, options):
+    given = cohort.take(slice(41))
+    given.vectors[0] = 0.8
+    model = train(*options, "--holdout=0", data=given)
+    assert "Left out for constant_edges: 1 of 41 scans ('sub-0001')." in caplog.messages
+    clean = train(*options, "--holdout=0", data=given.take(slice(1, None)), out="clean")
+    np.testing.assert_array_equal(model.centre, clean.centre)
+    known = [one.trained_on for one in assess(model, cohort.take(slice(1, 61)))]
+    assert known == [True] * 40 + [False] * 20
+
+
 def test_the_finished_checkpoint_is_pushed(train, monkeypatch):
     sent = []
     monkeypatch.setattr(
