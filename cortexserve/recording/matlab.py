@@ -23,6 +23,9 @@ from cortexserve.recording.timing import (
     usual_step,
 )
 
+# No array fires faster than this on average, even in threshold crossings.
+FASTEST_HZ = 300
+
 logger = logging.getLogger(__name__)
 
 
@@ -30,11 +33,18 @@ def read_matlab(path: Path, fields: Fields, bin_size_s: float | None) -> dict[st
     """The arrays of a recording. Fields that have the names of a recording's arrays need not be named."""
     held = read_fields(path)
 
-    def chosen(name: str | None, *usual: str) -> str | None:
-        return find(held, name) if name else next((p for key in usual for p in matches(held, key)), None)
-
-    if (source := chosen(fields.spikes, "spikes")) is None:
+    source = find(held, fields.spikes) if fields.spikes else next(iter(matches(held, "spikes")), None)
+    if source is None:
         raise with_choices(held, "Name its fields for `python -m training.prepare`, with --spikes first.")
+    struct = source.rpartition(".")[0]
+    beside = {
+        name.casefold(): at for at in held for holder, _, name in [at.rpartition(".")] if holder == struct
+    }
+
+    def chosen(name: str | None, *usual: str) -> str | None:
+        name = name or next((beside[key] for key in usual if key in beside), None)
+        return find(held, name) if name else None
+
     outputs = [found for name in fields.emg or [None] if (found := chosen(name, "emg"))]
     if not outputs:
         logger.warning("%s: only its spikes are read. Name its outputs with `prepare --emg`.", path)
@@ -53,7 +63,7 @@ def read_matlab(path: Path, fields: Fields, bin_size_s: float | None) -> dict[st
         times, step = _times(held, clock, len(values), bin_size_s)
         emg, outage = _beside(signals, outputs, len(values)), np.isnan(values).all(axis=1)
         binned = Binned(_counts(values, step, source), emg, times, step)
-        if marks := chosen(None, "mask"):
+        if (marks := chosen(None, "mask")) and np.size(held[marks]) != values.shape[1]:  # not one of channels
             mask = held[marks]
         if fields.kind == "raw" or not same_bins(step, bin_size_s or _usable(step)):
             binned, mask, outage = _rebinned(binned, mask, outage, fields.kind, bin_size_s)
@@ -105,7 +115,13 @@ def _counts(values: np.ndarray, step: float, path: str) -> np.ndarray:
     if (partly := missing[~missing.all(axis=1)].any(axis=0) & ~missing.all(axis=0)).any():
         raise InputError(f"Column {partly.argmax() + 1} of {path} has NaN where others have values.")
     values = np.where(missing, 0, values)
-    return (values * spikes_per_value(values, step, path)).round()
+    counts = (values * spikes_per_value(values, step, path)).round()
+    if (mean_hz := counts.mean() / step) > FASTEST_HZ:
+        raise InputError(
+            f"As counts, {path} has its units fire {mean_hz:.0f} times a second. If it holds rates that were "
+            "smoothed and rounded, give the counts that it was made from."
+        )
+    return counts
 
 
 def _usable(step: float) -> float:
