@@ -9,7 +9,7 @@ from app import operations
 from app.abide import openapi as connectomes_openapi
 from app.abide import routes as abide
 from app.console import routes as console
-from app.decoding.routes import calibrate, decode, sessions, websocket
+from app.decoding.routes import calibrate, decode, feedback, sessions, websocket
 from app.http.errors import HANDLERS, REFUSALS
 from app.http.gate import Gate
 from app.http.launcher import run_server
@@ -46,7 +46,7 @@ def create_app(settings: Settings | None = None, service: Service | None = None)
     )
     # The router tries its routes in order, and takes longer over those of an included router.
     app.router.routes[:0] = decode.router.routes
-    for routes in (calibrate, websocket, sessions, abide, operations, console):
+    for routes in (calibrate, feedback, websocket, sessions, abide, operations, console):
         app.include_router(routes.router)
     app.add_middleware(Gate)
     add_examples(

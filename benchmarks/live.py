@@ -101,7 +101,7 @@ def interference(inputs: Inputs) -> None:
     long = calibrate[0], calibration_json(inputs.recording[:30_000]), {}
     embed = "/abide/embed", pack_npy(inputs.cohort.vectors), binary
     upload = "/abide/embed", pack_npy(np.tile(inputs.cohort.vectors, (10, 1))), binary
-    replay = "/decode?session_id=replay", pack_npy(inputs.recording.spikes), binary
+    replay = "/decode?session_id=replay&uncalibrated=true", pack_npy(inputs.recording.spikes), binary
     vectors = inputs.cohort.vectors.astype(float).round(4)
     in_json = "/abide/embed", json.dumps({"vectors": vectors[:300].tolist()}).encode(), {}
     form = httpx.Request("POST", "/", files={"files": ("cohort.npz", inputs.cohort_file(300).read_bytes())})

@@ -28,7 +28,7 @@ class Rig:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.name = uuid.uuid4().hex
         self._spikes, self._sent, self._buffer = spikes, 0, b""
-        self._target = f"{path}?session_id={self.name} HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+        self._target = f"{path}?session_id={self.name}&uncalibrated=true HTTP/1.1\r\nHost: 127.0.0.1\r\n"
         extra = {"session_id": self.name} if name_in_body else {}
         bodies = [json.dumps({"spikes": [counts], **extra}) for counts in spikes[:16].tolist()]
         head = f"POST {self._target}Content-Type: application/json\r\nContent-Length: "

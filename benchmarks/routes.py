@@ -35,7 +35,7 @@ def decoding_routes(inputs: Inputs) -> None:
     heading("A 20-minute replay as JSON, baselines (50 items/s is real time)")
     for name in ("fastapi", "onnx"):
         with baseline(name) as server, httpx.Client(base_url=server.url, timeout=300) as http:
-            _measure(server, name, _poster(http, "/decode?session_id=a", whole), len(day))
+            _measure(server, name, _poster(http, "/decode?session_id=a&uncalibrated=true", whole), len(day))
     for name, decoder in (("stream", inputs.checkpoint("stream")), ("linear", "linear")):
         heading(f"Decoding routes, {name}")
         with ours("--decoder", decoder) as server, httpx.Client(base_url=server.url, timeout=300) as http:

@@ -47,7 +47,7 @@ def cortexfm_steps(spikes: np.ndarray) -> None:
     with torch.inference_mode():
         row("stock torch", timings(partial(stock, window), 5))
     title = f"cortexserve, on its {decoder.description['path']} path"
-    row(title, timings(partial(Session(decoder).step, spikes[0]), 5))
+    row(title, timings(partial(Session(decoder, uncalibrated=True).step, spikes[0]), 5))
     row("ONNX Runtime", timings(partial(in_onnx_runtime(stock, (window,), threads), window.numpy()), 5))
 
 

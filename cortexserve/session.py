@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,22 @@ from cortexserve.counts import as_counts
 from cortexserve.envelope import bin_with_emg
 from cortexserve.errors import ConflictError, InputError
 from cortexserve.files import replacing
-from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Drift, Status, Window
+from cortexserve.wire.decoding import (
+    CalibrationReport,
+    CalibrationRequest,
+    Drift,
+    FeedbackReport,
+    HistoryEntry,
+    Mode,
+    Status,
+    Window,
+)
 
 
 class BaseSession(ABC):
+    #: The number of the next bin.
+    next: int
+
     @property
     def muscles(self) -> tuple[str, ...]:
         """The names of the EMG's columns. With a checkpoint they are in its order, not the calibration's."""
@@ -49,12 +62,16 @@ class BaseSession(ABC):
         bin_size_s: float | None = None,
         muscles: Iterable[str] | None = None,
         unit_ids: Iterable[str | int] | None = None,
+        mode: Mode = "auto",
+        dry_run: bool = False,
         force: bool = False,
     ) -> CalibrationReport:
         """Fit the session to counts (bins, units) and the EMG envelope (bins, muscles), NaN where missing.
 
         `mask` is true for the bins to fit on. For separate trials, give three lists of arrays.
-        Raises InputError with the code `calibration_not_applied` if the fit is no better than a constant.
+        `mode` says whether the bins are added to the calibration in force or replace it; by default,
+        whichever is better. Raises InputError with the code `calibration_not_applied` if they would do harm.
+        A `dry_run` only reports what would happen.
         """
         request = CalibrationRequest(
             _windows(spikes, emg, mask),
@@ -62,15 +79,15 @@ class BaseSession(ABC):
             None if unit_ids is None else [str(name) for name in unit_ids],
             None if bin_size_s is None else float(bin_size_s),
             bool(force),
+            mode,
+            bool(dry_run),
         )
         report = self._calibrate(request)
-        if not report.applied:
+        if not (report.applied or dry_run):
             raise InputError(
-                f"The calibration was not applied: its cross-validated R² is {report.r2_after:.2f}, no "
-                "better than a constant. Check that spikes and EMG line up in time, or record for longer. "
-                "The session is as it was.",
+                f"The calibration was not applied. {report.reason} The session is as it was.",
                 "calibration_not_applied",
-                **vars(report),
+                **asdict(report),
             )
         return report
 
@@ -116,6 +133,40 @@ class BaseSession(ABC):
         """`decode` the `duration_s` seconds from `start_s`, given one array of seconds per unit."""
         return self.decode(bin_spikes(spike_times, self.bin_size_s, duration_s, start_s=start_s))
 
+    def feedback(
+        self,
+        emg: ArrayLike,
+        start: int | None = None,
+        *,
+        learn: bool = False,
+        muscles: Iterable[str] | None = None,
+    ) -> FeedbackReport:
+        """Give the true EMG (bins, muscles) of bins decoded in the last 10 s, NaN where it is missing.
+
+        `start` is the number of its first bin; by default it ends with the last bin decoded. Its columns are
+        the output's, unless `muscles` names them. With `learn`, the readout follows it.
+        """
+        try:
+            rows = np.array(emg, float, ndmin=1)
+            rows = rows.reshape(-1, 1) if rows.ndim == 1 and len(self.muscles) == 1 else np.atleast_2d(rows)
+        except (TypeError, ValueError):
+            rows = np.empty(0)
+        if rows.ndim != 2 or not rows.size or np.isinf(rows).any():
+            raise InputError("emg must be finite numbers, shaped bins × muscles. Mark missing EMG with NaN.")
+        start = max(0, self.next - len(rows)) if start is None else start
+        if not isinstance(start, int | np.integer) or start < 0:
+            raise InputError("start must be the number of a bin, counted from 0.")
+        names = None if muscles is None else [str(name) for name in muscles]
+        return self._feedback(int(start), rows, names, bool(learn))
+
+    @abstractmethod
+    def calibrations(self) -> list[HistoryEntry]:
+        """The last ten, newest first. A run of learning is one of them."""
+
+    @abstractmethod
+    def undo(self) -> HistoryEntry:
+        """Go back to the calibration before the one in force, and give its entry."""
+
     @abstractmethod
     def reset(self) -> None:
         """Begin again at bin 0, from a fresh state. The calibration stays."""
@@ -153,6 +204,11 @@ class BaseSession(ABC):
 
     @abstractmethod
     def _calibrate(self, request: CalibrationRequest) -> CalibrationReport: ...
+
+    @abstractmethod
+    def _feedback(
+        self, start: int, emg: np.ndarray, muscles: list[str] | None, learn: bool
+    ) -> FeedbackReport: ...
 
     @abstractmethod
     def _skip(self, bins: int) -> None: ...

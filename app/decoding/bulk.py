@@ -11,11 +11,12 @@ from threadpoolctl import threadpool_limits
 from app.decoding.served import decoded
 from app.workers import Workers
 from cortexserve.errors import ConflictError
-from cortexserve.wire import limits
-from cortexserve.wire.decoding import CalibrationRequest, Decoded
+from cortexserve.wire.decoding import CalibrationRequest, Decoded, HistoryEntry, Window
 from models.emg.calibration.files import Fit, load_calibration
+from models.emg.calibration.learning import learn
 from models.emg.decoder import Decoder
-from models.emg.session import Session, State
+from models.emg.session import Session
+from models.emg.state import State
 
 # A second one, so that a short calibration does not wait for a long replay.
 PROCESSES = 2
@@ -46,6 +47,14 @@ def propose(
     return Session(decoders(decoder), previous).propose(parse())
 
 
+def learn_lesson(decoders: Decoders, decoder: str, current: Fit, windows: list[Window]) -> Fit:
+    return learn(decoders(decoder), current, windows)
+
+
+def read_history(decoders: Decoders, decoder: str, contents: list[bytes]) -> list[HistoryEntry]:
+    return [load_calibration(decoders(decoder), content).on(decoder).entry() for content in contents]
+
+
 def read_calibration(
     content: bytes, candidates: list[str], decoders: Decoders, decoder: str, previous: Fit | None
 ) -> Fit:
@@ -68,9 +77,9 @@ def replay(
     start: int,
     missed: int,
     write: Callable[[Decoded], Result],
-) -> tuple[State, np.ndarray, Result]:
-    """The new state, the last rows of EMG, and the written answer."""
-    session = Session(decoders(decoder), fit, reuse=True)
-    session.state = state
+) -> tuple[State, Result]:
+    """The new state, and the written answer."""
+    session = Session(decoders(decoder), fit, reuse=True, uncalibrated=True)
+    session.state, session.next = state, start
     emg = session.decode(spikes)
-    return session.state, emg[-limits.RECENT_BINS :], write(decoded(name, session, start, emg, missed))
+    return session.state, write(decoded(name, session, start, emg, missed))

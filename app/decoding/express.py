@@ -70,7 +70,7 @@ class Express:
         ended, late = time.perf_counter(), 0
         for (served, (caller, start, counts, since)), bins, emg in zip(batch, spikes, outputs, strict=True):
             answer = decoded(served.name, served.session, start, emg, 0)
-            late += served.remember(start, bins, emg, answer, ended - since)
+            late += served.remember(start, bins, answer, ended - since)
             caller.answer(answer, counts.size)
         runner.metrics.count_batch([frame[3] for _, frame in batch], began, ended)
         runner.metrics.count_bins(len(batch), late, 0)

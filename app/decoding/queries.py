@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from cortexserve.wire import limits
-from cortexserve.wire.decoding import NAME_PATTERN, check_name
+from cortexserve.wire.decoding import NAME_PATTERN, Mode, check_name
 
 SessionId = Annotated[
     str,
@@ -24,12 +24,26 @@ class SessionQuery(BaseModel):
 
 
 class CalibrateQuery(SessionQuery):
-    force: bool = Field(False, description="Apply it even if r2_after is not above zero")
+    force: bool = Field(False, description="Apply it whatever its problems")
+    mode: Mode = Field("auto", description="Add the bins to the calibration in force, or replace it")
+    dry_run: bool = Field(False, description="Only say what would happen")
+
+
+class FeedbackQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    session_id: SessionId
+    learn: bool = Field(False, description="Let the readout follow the feedback")
 
 
 class LiveQuery(SessionQuery):
     on_gap: Literal["refuse", "continue"] = Field("refuse", description="What to do if bins are missing")
     reuse: bool = Field(False, description="Start even on a calibration over 12 hours old")
+    uncalibrated: bool = Field(False, description="Decode with a checkpoint and no calibration")
+
+
+class SocketQuery(LiveQuery):
+    learn: bool = Field(False, description="Let the readout follow the feedback frames")
 
 
 class DecodeQuery(LiveQuery):

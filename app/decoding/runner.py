@@ -54,9 +54,9 @@ class Runner:
     async def _in_slices(self, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Step:
         parts = []
         for bins in slices(len(spikes), self._live_bins):
-            hidden, emg = await self.live(calibration, hidden, spikes[bins])
-            parts.append(emg)
-        return Step(hidden, np.concatenate(parts))
+            hidden, *part = await self.live(calibration, hidden, spikes[bins])
+            parts.append(part)
+        return Step(hidden, *map(np.concatenate, zip(*parts, strict=True)))
 
     async def is_ready(self) -> bool:
         """Whether the decoder has just answered, or else gets through a trial step in time."""

@@ -1,5 +1,6 @@
-"""A session as the service holds it: numbered requests, the last answer, and its recent bins."""
+"""A session as the service holds it: numbered requests, and the last answer."""
 
+import asyncio
 import time
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -8,46 +9,19 @@ import numpy as np
 
 from cortexserve.errors import ConflictError
 from cortexserve.wire import limits
-from cortexserve.wire.decoding import Decoded, RecentBins, SessionView
+from cortexserve.wire.decoding import Decoded, SessionView
 from models.emg.session import Session
-
-
-class Recent:
-    """The last bins in and out, for watching a session. They are never written to disk."""
-
-    def __init__(self, units: int, muscles: int) -> None:
-        self._spikes = np.zeros((limits.RECENT_BINS, units), np.uint8)
-        self._emg = np.zeros((limits.RECENT_BINS, muscles), np.float32)
-        self._count = 0
-
-    def add(self, spikes: np.ndarray, emg: np.ndarray) -> None:
-        if len(spikes) == 1:
-            row = self._count % limits.RECENT_BINS
-            self._spikes[row], self._emg[row] = spikes, emg
-            self._count += 1
-        else:
-            rows = self._rows(self._count, min(len(spikes), limits.RECENT_BINS))
-            self._spikes[rows], self._emg[rows] = spikes[-len(rows) :], emg[-len(rows) :]
-            self._count += len(rows)
-
-    def last(self, bins: int) -> tuple[np.ndarray, np.ndarray]:
-        bins = min(bins, self._count, limits.RECENT_BINS)
-        rows = self._rows(self._count - bins, bins)
-        return self._spikes[rows], self._emg[rows]
-
-    @staticmethod
-    def _rows(first: int, bins: int) -> np.ndarray:
-        return np.arange(first, first + bins) % limits.RECENT_BINS
 
 
 @dataclass(slots=True)
 class Served:
-    """`last` identifies the last request, with its answer, in case it is repeated."""
+    """`last` identifies the last request, with its answer, in case it is repeated. `learning` is its last
+    lesson."""
 
     name: str
     session: Session
     last: tuple[int, Decoded] | None = None
-    recent: Recent | None = None
+    learning: asyncio.Task[None] | None = None
     latency_s: float | None = None
     used_at: float = field(default_factory=time.monotonic)
 
@@ -79,27 +53,23 @@ class Served:
             expected=expected,
         )
 
-    def remember(
-        self, start: int, spikes: np.ndarray, emg: np.ndarray, answer: Decoded | None, latency_s: float
-    ) -> int:
-        """Note bins that the session has decoded, and give how many were late. `emg` may be its end alone."""
+    def remember(self, start: int, spikes: np.ndarray, answer: Decoded | None, latency_s: float) -> int:
+        """Note bins that the session has decoded, and give how many were late."""
         self.session.next, self.used_at, self.latency_s = start + len(spikes), time.monotonic(), latency_s
         self.last = (hash(spikes.tobytes()), answer) if answer else None
-        self.recent = self.recent or Recent(spikes.shape[1], emg.shape[1])
-        self.recent.add(spikes, emg)
         return len(spikes) * (latency_s > len(spikes) * self.session.state.calibration.layout.bin_size_s)
 
+    def rest(self) -> None:
+        """Give back the memory for feedback, if it has long been too late for any."""
+        if (trail := self.session.state.trail) and time.monotonic() - self.used_at > 6 * limits.FEEDBACK_S:
+            trail.trim()
+
     def view(self, recent: int = 0) -> SessionView:
-        bins = None
-        if recent:
-            spikes, emg = (part.tolist() for part in (self.recent or Recent(0, 0)).last(recent))
-            bins = RecentBins(self.session.next - len(spikes), spikes, emg)
         return replace(
-            self.session.view(),
+            self.session.view(recent),
             session_id=self.name,
             latency_ms=None if self.latency_s is None else round(self.latency_s * 1000, 3),
             idle_s=round(time.monotonic() - self.used_at, 1),
-            recent=bins,
         )
 
 

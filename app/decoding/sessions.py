@@ -58,7 +58,6 @@ class Sessions:
             settings,
         )
         self.watch, self._bins, self._changes = LoopWatch(), Turns(), Turns()
-        self._refused_as_stale: dict[str, float] = {}
         self._reread_at: dict[str, float] = {}
 
     def runner(self, decoder: str | None) -> Runner:
@@ -80,8 +79,8 @@ class Sessions:
             served = self.here.get(name)
             if served and (answer := served.repeated(start, spikes)):
                 return write(answer)
-            if served is None or self._may_be_outdated(served, start):
-                served = await self._begin(query, served, start)
+            if served is None or self._may_be_outdated(served, start) or not _may_decode(served, query):
+                served = await self._begin(query, served)
             session = self._on(query.decoder, served).session
             start, state = served.place(start, over_gaps), session.state
             if spikes.ndim == 1:
@@ -90,17 +89,17 @@ class Sessions:
             session.check(spikes)
             runner, missed = self.runners[session.decoder.name], start - session.next
             if len(spikes) <= limits.REPEAT_BINS:
-                emg = session.take(spikes, await runner.live(state.calibration, state.hidden, spikes))
+                step = await runner.live(state.calibration, state.hidden, spikes)
+                session.next = start
+                emg = session.take(spikes, step)
                 answer = decoded(name, session, start, emg, missed)
                 written = write(answer)
             else:
                 _check_length(len(spikes), len(state.calibration.layout.muscles))
                 copied = name, session.decoder.name, session.fit, state, spikes, start, missed
-                session.state, emg, written = await self.workers.run(bulk.replay, *copied, write)
+                session.state, written = await self.workers.run(bulk.replay, *copied, write)
                 answer = None
-            if missed:
-                served.recent = None
-            late = served.remember(start, spikes, emg, answer, time.perf_counter() - began)
+            late = served.remember(start, spikes, answer, time.perf_counter() - began)
             self.here[name] = served
         runner.metrics.count_bins(len(spikes), late, missed)
         return written
@@ -111,10 +110,12 @@ class Sessions:
         if served is None or served.name in self._bins or self._may_be_outdated(served, start):
             return None
         session, decoder = served.session, served.session.decoder.name
-        fits = start == session.next and counts == session.state.calibration.width
+        fits = (
+            start == session.next and counts == session.state.calibration.width and _may_decode(served, query)
+        )
         return served if fits and query.decoder in (None, decoder) and self.runners[decoder].on_loop else None
 
-    async def _begin(self, query: LiveQuery, served: Served | None, start: int | None) -> Served:
+    async def _begin(self, query: LiveQuery, served: Served | None) -> Served:
         """The session to decode in, with its stored calibration, if bins may begin or go on there."""
         name = query.session_id
         if served is None:
@@ -123,13 +124,16 @@ class Sessions:
                 raise OverloadedError("This replica is too busy for another session: try later, or add one.")
             self._reread_at.pop(name, None)
         served = await (self._refreshed(served) if served else self.find(name, query.decoder))
-        served.session.state  # noqa: B018 (it refuses if there is nothing to decode with)
-        first = served.place(start, query.on_gap == "continue")
-        # A live rig goes on to bin 1 after bin 0 is refused, which must not pass for a session on the move.
-        if not query.reuse and served.session.next == 0 and (first == 0 or name in self._refused_as_stale):
-            self._refused_as_stale[name] = time.monotonic()
-            served.session.check_age()
-        self._refused_as_stale.pop(name, None)
+        try:
+            self._on(query.decoder, served).session.check_footing(query.reuse, query.uncalibrated)
+        except ConflictError as error:
+            with suppress(UnavailableError):
+                if error.code == "not_calibrated" and await self.calibrations.is_for_other_weights(name):
+                    error.text = (
+                        f"The session's calibration is for other weights than those served. {error.text}"
+                    )
+                    error.fields["other_weights"] = True
+            raise
         return served
 
     async def _refreshed(self, served: Served) -> Served:
@@ -148,19 +152,21 @@ class Sessions:
         return away or now >= self._reread_at.get(served.name, math.inf)
 
     def _new(self, name: str, fit: Fit | None, decoder: str | None) -> Served:
-        """The age of its calibration is checked in `_begin`, by each request's own `reuse`."""
+        """Its footing is checked in `_begin`, by each request's own `reuse` and `uncalibrated`."""
         runner = self.runner(fit.report.decoder if fit else decoder)
-        return Served(name, Session(runner.decoder, fit, reuse=True))
+        return Served(name, Session(runner.decoder, fit and fit.lean(), reuse=True, uncalibrated=True))
 
     def _switch(self, name: str, fit: Fit | None) -> Served:
-        """Put a session under another calibration: a fresh state, and the same bin count."""
-        old = self.here.get(name)
+        """Put a session under another calibration, with the same bin count."""
+        served = old = self.here.get(name)
         if old and _identity(old.session.fit) == _identity(fit):
             return old
-        served = self._new(name, fit, old.session.decoder.name if old else None)
-        if old:
-            served.session.next, served.last = old.session.next, old.last
-        self.here[name] = served
+        if served and (fit is None or fit.report.decoder == served.session.decoder.name):
+            served.session.adopt(fit and fit.lean())
+        else:
+            served = self.here[name] = self._new(name, fit, None)
+            if old:
+                served.session.next, served.last = old.session.next, old.last
         if served.session.status().units is None:
             del self.here[name]
         return served
@@ -214,15 +220,29 @@ class Sessions:
             decoder = self.runner(decoder or own).decoder.name
             fit = await make(decoder, stored if decoder == own else None)
             if fit.report.applied:
-                await self.calibrations.put(name, fit)
+                await self.calibrations.put(name, fit, stored if decoder == own else None)
                 async with self._bins(name, always=True):
                     self._switch(name, fit)
             outcome = {
                 "decoder": fit.report.decoder,
                 "applied": fit.report.applied,
                 "r2": fit.report.r2_after,
+                "action": fit.report.action,
+                "problems": [problem.code for problem in fit.report.problems],
             }
-            logger.info("calibration", extra={"session": name, **outcome})
+            # A run of learning is one event, as it is one entry of the history.
+            level = logging.DEBUG if fit.continues(stored) else logging.INFO
+            logger.log(level, "calibration", extra={"session": name, **outcome})
+            return fit
+
+    async def undo(self, name: str) -> Fit:
+        async with self._changes(name):
+            await self.require(name)
+            fit = await self.calibrations.undo(name)
+            async with self._bins(name, always=True):
+                if name in self.here:
+                    self._switch(name, fit)
+            logger.info("calibration undone", extra={"session": name})
             return fit
 
     async def reset(self, name: str) -> Served:
@@ -259,7 +279,9 @@ class Sessions:
             for name in [name for name, served in self.here.items() if served.used_at < idle]:
                 if name not in self._bins and name not in self._changes:
                     del self.here[name]
-            self._refused_as_stale = {name: at for name, at in self._refused_as_stale.items() if at >= idle}
+            for served in self.here.values():
+                if served.name not in self._bins:
+                    served.rest()
             here = {*self.here, *self._bins}
             self._reread_at = {name: at for name, at in self._reread_at.items() if name in here}
 
@@ -269,6 +291,10 @@ class Sessions:
 
 def sessions_of(connection: HTTPConnection) -> Sessions:
     return connection.app.state.service.sessions
+
+
+def _may_decode(served: Served, query: LiveQuery) -> bool:
+    return served.session.fit is not None or query.uncalibrated
 
 
 def _identity(fit: Fit | None) -> tuple[float, str | None] | None:

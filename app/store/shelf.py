@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sql
@@ -39,20 +40,21 @@ class Shelf:
     async def names(self, fingerprint: str) -> list[str]:
         return sorted(await self._read(sql.select(self._table.c.name).filter_by(fingerprint=fingerprint)))
 
+    async def fingerprints(self, name: str) -> list[str]:
+        return await self._read(sql.select(self._table.c.fingerprint).filter_by(name=name))
+
     async def put(self, fingerprint: str, name: str, data: bytes) -> None:
-        insert = self._insert(fingerprint, name, data)
-        upsert = insert.on_conflict_do_update(
-            index_elements=["fingerprint", "name"], set_={"data": insert.excluded.data}
-        )
-        await self._write(upsert, name)
+        await self._write(partial(self._changes_rows, self._upsert(fingerprint, name, data)), name)
 
     async def add(self, fingerprint: str, name: str, data: bytes) -> bool:
         """Store it only if the name is free, even against another replica. Returns whether it was."""
-        return await self._write(self._insert(fingerprint, name, data).on_conflict_do_nothing(), name)
+        insert = self._insert(fingerprint, name, data).on_conflict_do_nothing()
+        return await self._write(partial(self._changes_rows, insert), name)
 
     async def delete(self, fingerprint: str, name: str) -> bool:
         """Whether there was one."""
-        return await self._write(sql.delete(self._table).filter_by(fingerprint=fingerprint, name=name), name)
+        delete = sql.delete(self._table).filter_by(fingerprint=fingerprint, name=name)
+        return await self._write(partial(self._changes_rows, delete), name)
 
     async def changes(self) -> AsyncIterator[str | None]:
         """The names that other replicas store or delete, as they commit. None means that any may have
@@ -69,17 +71,26 @@ class Shelf:
         dialect: Any = postgresql if self._shared else sqlite
         return dialect.insert(self._table).values(fingerprint=fingerprint, name=name, data=data)
 
+    def _upsert(self, fingerprint: str, name: str, data: bytes) -> Any:
+        insert = self._insert(fingerprint, name, data)
+        return insert.on_conflict_do_update(
+            index_elements=["fingerprint", "name"], set_={"data": insert.excluded.data}
+        )
+
+    @staticmethod
+    def _changes_rows(statement: sql.Executable, connection: sql.Connection) -> bool:
+        """They are counted, since RETURNING needs SQLite 3.35."""
+        return connection.execute(statement, execution_options={"preserve_rowcount": True}).rowcount > 0
+
     async def _read(self, statement: sql.Executable) -> list[Any]:
         return await self._run(lambda connection: list(connection.scalars(statement)))
 
-    async def _write(self, statement: sql.Executable, name: str) -> bool:
-        """Whether a row changed. That is counted, since RETURNING needs SQLite 3.35."""
-
+    async def _write(self, change: Callable[[sql.Connection], bool], name: str) -> bool:
         def write(connection: sql.Connection) -> bool:
-            rows = connection.execute(statement, execution_options={"preserve_rowcount": True}).rowcount
+            changed = change(connection)
             if self._shared:
                 connection.execute(sql.select(sql.func.pg_notify(self._table.name, f"{self._author} {name}")))
-            return rows > 0
+            return changed
 
         return await self._run(write, writes=True)
 

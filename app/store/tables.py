@@ -15,6 +15,14 @@ for _name in ("calibrations", "sites"):
         sql.Column("name", sql.String, primary_key=True),
         sql.Column("data", sql.LargeBinary, nullable=False),
     )
+sql.Table(
+    "earlier_calibrations",
+    SCHEMA,
+    sql.Column("fingerprint", sql.String, primary_key=True),
+    sql.Column("name", sql.String, primary_key=True),
+    sql.Column("number", sql.BigInteger, primary_key=True, autoincrement=False),
+    sql.Column("data", sql.LargeBinary, nullable=False),
+)
 
 
 def migrate(engine: sql.Engine) -> None:

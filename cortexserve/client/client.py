@@ -33,15 +33,18 @@ class Client(ConnectomeRoutes):
         *,
         decoder: str | None = None,
         reuse: bool = False,
+        uncalibrated: bool = False,
         step_timeout_s: float = 30.0,
     ) -> Session:
         """The session of this name, which its first use creates. One that is running goes on where it is.
 
         `decoder` names the one to calibrate on, if the service has several; the session then stays with it.
-        `reuse` lets decoding begin on a calibration over 12 hours old. `step_timeout_s` is the longest that
-        a step may take, with all its retries.
+        `reuse` lets decoding begin on a calibration over 12 hours old, and `uncalibrated` on none.
+        `step_timeout_s` is the longest that a step may take, with all its retries.
         """
-        self._sessions.append(Session(self._transport, session_id, decoder, reuse, step_timeout_s))
+        self._sessions.append(
+            Session(self._transport, session_id, decoder, reuse, uncalibrated, step_timeout_s)
+        )
         return self._sessions[-1]
 
     def sessions(self) -> list[dict[str, Any]]:

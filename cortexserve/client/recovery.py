@@ -30,7 +30,8 @@ PAUSE_S = 600.0
 class Sender:
     """`next` is the number of the next bin, or None until the service has said where the session stands."""
 
-    def __init__(self, transport: Transport, names: dict[str, str], reuse: bool) -> None:
+    def __init__(self, transport: Transport, names: dict[str, str], reuse: bool, uncalibrated: bool) -> None:
+        names = names | {"uncalibrated": "true"} if uncalibrated else names
         self._transport, self._names, self._id, self._reuse = transport, names, names["session_id"], reuse
         self.live = SocketLink(transport, self._query, self.hear)
         self.bulk = HttpLink(transport, self._query, self.hear)
@@ -67,6 +68,8 @@ class Sender:
                 "the decoder has changed. Calibrate again, or import a saved calibration.",
                 "calibration_lost",
             )
+        if status.drift.signal_lost and not self.status.drift.signal_lost:
+            logger.warning("The array of session %s is silent, so its output is at rest.", self._id)
         if status.drift.recalibrate and not self.status.drift.recalibrate:
             logger.warning("Drift in session %s. %s", self._id, status.drift.reason)
         self.status = status

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cortexserve.client.recovery import Sender
-from cortexserve.client.transport import Transport, check_seconds
+from cortexserve.client.transport import Transport, check_seconds, encode, parse
 from cortexserve.counts import as_counts
 from cortexserve.errors import LimitError, NotFoundError
 from cortexserve.session import BaseSession
@@ -17,6 +17,9 @@ from cortexserve.wire.decoding import (
     CalibrationReport,
     CalibrationRequest,
     Drift,
+    FeedbackReport,
+    History,
+    HistoryEntry,
     Status,
     check_name,
 )
@@ -28,20 +31,31 @@ QUICK_CHUNK_S = 0.5
 
 
 class Session(BaseSession):
-    """Made by `Client.session`. One thread may decode in it, while another calibrates."""
+    """Made by `Client.session`. One thread may decode in it, while another calibrates or gives feedback."""
 
     def __init__(
-        self, transport: Transport, session_id: str, decoder: str | None, reuse: bool, step_timeout_s: float
+        self,
+        transport: Transport,
+        session_id: str,
+        decoder: str | None,
+        reuse: bool,
+        uncalibrated: bool,
+        step_timeout_s: float,
     ) -> None:
         check_seconds(step_timeout_s=step_timeout_s)
         self.id = check_name("A session id", session_id)
         self._transport, self._step_timeout_s = transport, step_timeout_s
         self._path, self._choice = f"/sessions/{session_id}", {} if decoder is None else {"decoder": decoder}
-        self._sender = Sender(transport, {"session_id": session_id, **self._choice}, reuse)
+        self._sender = Sender(transport, {"session_id": session_id, **self._choice}, reuse, uncalibrated)
 
     @property
     def drift(self) -> Drift:
         return self._sender.status.drift
+
+    @property
+    def next(self) -> int:  # type: ignore[override]
+        """The number of the next bin."""
+        return self.info()["next"] if self._sender.next is None else self._sender.next
 
     @property
     def recoveries(self) -> int:
@@ -81,6 +95,15 @@ class Session(BaseSession):
     def info(self) -> dict[str, Any]:
         return self._transport.json("GET", self._path)
 
+    def calibrations(self) -> list[HistoryEntry]:
+        return self._transport.json("GET", f"{self._path}/calibrations", kind=History).calibrations
+
+    def undo(self) -> HistoryEntry:
+        """It is never retried, since twice would go back two."""
+        entry = parse(self._transport.once("POST", f"{self._path}/undo").content, HistoryEntry)
+        self._sender.hear(self.info())
+        return entry
+
     def reset(self) -> None:
         self._sender.forget()
         try:
@@ -104,6 +127,15 @@ class Session(BaseSession):
         if report.applied:
             self._sender.hear(self.info())
         return report
+
+    def _feedback(
+        self, start: int, emg: np.ndarray, muscles: list[str] | None, learn: bool
+    ) -> FeedbackReport:
+        """Tried once, since it is soon too late for and a rig must not wait. It may come from any thread."""
+        query = {"session_id": self.id, "learn": str(learn).lower()}
+        body = encode({"start": start, "emg": emg, "muscles": muscles})
+        answer = self._transport.once("POST", "/feedback", params=query, timeout=self._step_timeout_s, **body)
+        return parse(answer.content, FeedbackReport)
 
     def _skip(self, bins: int) -> None:
         self._sender.skip(bins)

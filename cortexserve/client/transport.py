@@ -43,6 +43,13 @@ def parse(text: bytes | str, kind: Any = dict) -> Any:
         raise CortexServeError("The answer is not cortexserve's: check the URL.", "bad_answer") from None
 
 
+def encode(body: Any) -> dict[str, Any]:
+    """The options of a request with this JSON body."""
+    content = msgspec.json.encode(body, enc_hook=np.ndarray.tolist)
+    limits.check_body(len(content), limits.JSON_BYTES)
+    return {"content": content, "headers": {"content-type": "application/json"}}
+
+
 def check_seconds(**times: float) -> None:
     for name, seconds in times.items():
         if not 0 < seconds < math.inf:
@@ -106,9 +113,7 @@ class Transport:
 
     def json(self, method: str, path: str, body: Any = None, kind: Any = dict, **options: Any) -> Any:
         if body is not None:
-            content = msgspec.json.encode(body, enc_hook=np.ndarray.tolist)
-            limits.check_body(len(content), limits.JSON_BYTES)
-            options |= {"content": content, "headers": {"content-type": "application/json"}}
+            options |= encode(body)
         return parse(self.request(method, path, **options).content, kind)
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:

@@ -3,12 +3,16 @@
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Literal
 
 import numpy as np
 
 from cortexserve.errors import InputError
 
 NAME_PATTERN = r"^[A-Za-z0-9._-]{1,64}$"
+
+Mode = Literal["auto", "add", "replace"]
+Action = Literal["replaced", "added", "kept", "learned"]
 
 
 def check_name(what: str, name: str) -> str:
@@ -35,14 +39,24 @@ class CalibrationRequest:
     unit_ids: list[str] | None = None
     bin_size_s: float | None = None
     force: bool = False
+    mode: Mode = "auto"
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str
+    detail: str
 
 
 @dataclass(frozen=True)
 class CalibrationReport:
-    """`r2_after` is cross-validated, and `r2_per_muscle` follows `muscles`. `r2_before` scores the
-    checkpoint's own readout. Without EMG they are null.
+    """`action` is what became of the calibration in force, or in a dry run what would, and `reason` says why.
 
-    `silent_units` are the columns that never fired; `absent_units` are the decoder's that the rig lacks.
+    `r2_after` is cross-validated, and `r2_per_muscle` follows `muscles`. On the same bins, `r2_current`
+    scores the calibration that was in force, and `r2_before` the checkpoint's own readout. Without EMG they
+    are null. `silent_units` are the columns that never fired; `absent_units` are the decoder's that the rig
+    lacks.
     """
 
     bins: int
@@ -54,18 +68,56 @@ class CalibrationReport:
     absent_units: list[str] = field(default_factory=list)
     applied: bool = True
     decoder: str | None = None
+    action: Action = "replaced"
+    reason: str = ""
+    r2_current: float | None = None
+    problems: list[Problem] = field(default_factory=list)
+    dry_run: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryEntry(CalibrationReport):
+    """`made_at` is when it took effect, and `calibrated_at` the age of the EMG that its readout rests on."""
+
+    made_at: datetime
+    calibrated_at: datetime
+
+
+@dataclass(frozen=True)
+class History:
+    """The newest comes first, and is in force."""
+
+    calibrations: list[HistoryEntry]
 
 
 @dataclass(frozen=True)
 class Drift:
     """`shift` is the share of the units whose firing rate has changed since the calibration; it is null
-    without one. Units are the rig's columns."""
+    without one. Units are the rig's columns. With `signal_lost` the array is silent, and the output at
+    rest."""
 
     recalibrate: bool = False
     reason: str | None = None
     shift: float | None = None
     silent_units: tuple[int, ...] = ()
     noisy_units: tuple[int, ...] = ()
+    signal_lost: bool = False
+
+
+@dataclass(frozen=True)
+class FeedbackReport:
+    """`bins` of this feedback were new. `r2_live` scores what the session had answered, over the last
+    `scored_bins` with feedback, and `r2_per_muscle` follows `muscles`. The readout in force has learned from
+    `learned_bins`, and `problems` are those of the last few seconds that it was to learn from."""
+
+    bins: int
+    r2_live: float | None
+    r2_per_muscle: list[float | None]
+    muscles: tuple[str, ...]
+    scored_bins: int
+    learned_bins: int
+    problems: list[Problem]
+    drift: Drift
 
 
 @dataclass(frozen=True)
@@ -96,9 +148,12 @@ class Decoded:
 
 @dataclass(frozen=True)
 class RecentBins:
+    """`emg` is what was decoded. `true_emg` is null without feedback, and holds null where none has come."""
+
     start: int
     spikes: list[list[int]]
     emg: list[list[float]]
+    true_emg: list[list[float | None]] | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +164,8 @@ class SessionView(Status):
     next: int = 0
     calibrated_at: datetime | None = None
     calibration: CalibrationReport | None = None
+    r2_live: float | None = None
+    feedback: FeedbackReport | None = None
     session_id: str | None = None
     latency_ms: float | None = None
     idle_s: float | None = None

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from models.emg.levels import levels
 from models.emg.scaling import Scaling, UnitStatistics
-
-RESTING_QUANTILE, PEAK_MARGIN = 0.005, 0.05
 
 
 @dataclass(frozen=True)
@@ -46,16 +45,37 @@ class Readout:
 
     def __call__(self, features: np.ndarray, prediction: np.ndarray) -> np.ndarray:
         """(..., bins, features) and (..., bins, muscles) to (..., bins, muscles)."""
+        return np.minimum(np.maximum(self.unlimited(features, prediction), self.low), self.high)
+
+    def unlimited(self, features: np.ndarray, prediction: np.ndarray) -> np.ndarray:
         emg = features @ self.weights
         emg += prediction * self.scale
         emg += self.bias
-        return np.minimum(np.maximum(emg, self.low), self.high)
+        return emg
 
 
 def output_range(emg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each muscle's resting level and a little over its peak, so that no burst throws the output far."""
-    low, high = np.nanquantile(emg, [RESTING_QUANTILE, 1], axis=0)
-    return low, high + PEAK_MARGIN * (high - low)
+    """The lowest and highest output for each muscle."""
+    return levels(emg)[1:]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a readout rests on, so that more bins can be weighed against it. It holds no bin.
+
+    The features had this `mean` over so many `bins`, and about the covariance axesᵀ axes + `spare` ×
+    identity. `penalty` is the ridge's, and `error` each muscle's mean squared error on bins that it had not
+    seen.
+    """
+
+    bins: float
+    penalty: float
+    spare: float
+    mean: np.ndarray
+    axes: np.ndarray
+    emg_mean: np.ndarray
+    emg_variance: np.ndarray
+    error: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -63,7 +83,8 @@ class Calibration:
     """Everything that is fitted to one day.
 
     `columns` gives, for each of the decoder's units, its column among the `width` that the rig sends,
-    or -1 if the rig lacks it. It is None when the rig sends the decoder's units in order.
+    or -1 if the rig lacks it. It is None when the rig sends the decoder's units in order. `emg_names` are
+    the columns of its EMG, as it last named them. A checkpoint and format 1 have no `rest` or `evidence`.
     """
 
     layout: Layout
@@ -72,33 +93,46 @@ class Calibration:
     readout: Readout
     width: int
     columns: np.ndarray | None = None
+    rest: np.ndarray | None = None
+    evidence: Evidence | None = None
+    emg_names: tuple[str, ...] | None = None
+
+    @property
+    def resting(self) -> np.ndarray:
+        """The output at rest. If it was not measured, the nearest to zero."""
+        return (
+            np.clip(0, self.readout.low, self.readout.high).astype(np.float32)
+            if self.rest is None
+            else self.rest
+        )
 
     def arrange(self, spikes: np.ndarray) -> np.ndarray:
         return spikes if self.columns is None else arrange(spikes, self.columns)
 
     @cached_property
     def alone(self) -> tuple[Scaling, Readout]:
-        """The scaling and the readout, shaped like one bin of one session."""
+        """The scaling and the readout, shaped like one bin."""
         scaling, readout = self.scaling, self.readout
-        rows = {name: part[None, None] for name, part in vars(readout).items() if name != "weights"}
-        return replace(scaling, gain=scaling.gain[None, None], offset=scaling.offset[None, None]), replace(
+        rows = {name: part[None] for name, part in vars(readout).items() if name != "weights"}
+        return replace(scaling, gain=scaling.gain[None], offset=scaling.offset[None]), replace(
             readout, **rows
         )
 
 
 def together(calibrations: Sequence[Calibration]) -> tuple[Scaling, Readout]:
-    """One scaling and one readout for arrays (sessions, bins, ...) of one decoder's sessions.
+    """One scaling, without adapters, and one readout for arrays (sessions, bins, ...) of a decoder's
+    sessions.
 
     A call of numpy costs more than a bin's numbers do, and twice as much if it must broadcast.
     """
-    if len(calibrations) == 1:
-        return calibrations[0].alone
     scalings, readouts = zip(*[each.alone for each in calibrations], strict=True)
     rows = [(each.scale, each.bias, each.low, each.high) for each in readouts]
-    scale, bias, low, high = map(np.concatenate, zip(*rows, strict=True))
-    gain, offset = map(np.concatenate, zip(*[(each.gain, each.offset) for each in scalings], strict=True))
+    scale, bias, low, high = (np.concatenate(part)[:, None] for part in zip(*rows, strict=True))
+    pairs = [(each.gain, each.offset) for each in scalings]
+    gain, offset = (np.concatenate(part)[:, None] for part in zip(*pairs, strict=True))
     weights = np.array([each.weights for each in readouts])
-    return replace(scalings[0], gain=gain, offset=offset), Readout(scale, weights, bias, low, high)
+    scaling = replace(scalings[0], gain=gain, offset=offset, adapter=None)
+    return scaling, Readout(scale, weights, bias, low, high)
 
 
 def arrange(spikes: np.ndarray, columns: np.ndarray | None) -> np.ndarray:

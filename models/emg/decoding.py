@@ -11,10 +11,22 @@ from models.emg.decoder import Calibration, Decoder, Layout, together
 
 
 class Step(NamedTuple):
-    """The decoder's state after some bins, and their EMG."""
+    """The decoder's state after some bins, and their EMG, with what the readout made it from."""
 
     hidden: np.ndarray
     emg: np.ndarray
+    features: np.ndarray
+    prediction: np.ndarray
+
+
+def decode_alone(decoder: Decoder, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Step:
+    """Take one session through bins of uint8 counts."""
+    scaling, readout = calibration.alone
+    inputs = scaling(calibration.arrange(spikes))
+    after, features, prediction = decoder.advance(hidden[None], inputs[None], calibration.layout)
+    _check_finite(prediction)
+    features, prediction = features[0], prediction[0]
+    return Step(after[0], readout(features, prediction), features, prediction)
 
 
 def decode_batch(
@@ -24,16 +36,23 @@ def decode_batch(
     spikes: Sequence[np.ndarray],
 ) -> list[Step]:
     """Take sessions of one layout through equally many bins of uint8 counts."""
+    if len(calibrations) == 1:
+        return [decode_alone(decoder, calibrations[0], hidden[0], spikes[0])]
     scaling, readout = together(calibrations)
     inputs = scaling(np.array(list(map(Calibration.arrange, calibrations, spikes))))
+    for row, calibration in enumerate(calibrations):
+        if (adapter := calibration.scaling.adapter) is not None:
+            inputs[row] = inputs[row].dot(adapter)
     after, features, prediction = decoder.advance(np.array(hidden), inputs, calibrations[0].layout)
+    _check_finite(prediction)
+    # Copies, since a view would keep the whole batch's memory alive in an idle session.
+    kept = map(np.ndarray.copy, after), map(np.ndarray.copy, readout(features, prediction))
+    return list(map(Step, *kept, features, prediction))
+
+
+def _check_finite(prediction: np.ndarray) -> None:
     if not math.isfinite(np.vdot(prediction, prediction)):
         raise CheckpointError("The decoder's weights overflow on this input: train it again.", "not_finite")
-    emg = readout(features, prediction)
-    if len(emg) == 1:
-        return [Step(after[0], emg[0])]
-    # Copies, since a view would keep the whole batch's memory alive in an idle session.
-    return [Step(after[row].copy(), emg[row].copy()) for row in range(len(inputs))]
 
 
 def features_of(decoder: Decoder, layout: Layout, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,12 +5,14 @@ cut into requests, and a single bin costs one copy.
 """
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 
 from cortexserve.wire.decoding import Drift
-from models.emg.decoder import Calibration
+from models.emg.decoder import Calibration, arrange
 from models.emg.scaling import burst_threshold
+from models.emg.silence import Silence
 
 # Rates are compared over a window of nine blocks of five seconds.
 BLOCK_S, WINDOW_BLOCKS = 5, 9
@@ -29,6 +31,8 @@ MISSED_SPIKES, NOISY_FACTOR, NOISY_HZ = 100, 3, 5
 # Spikes per second added to both sides of a ratio, so that rare spikes do not sway it.
 RATE_FLOOR = 0.3
 
+FALLEN = "The feedback shows that the decoder has become much less accurate: recalibrate."
+
 
 class DriftMonitor:
     """Compares the firing with a calibration's. A checkpoint's pooled rates are no day's own, so an
@@ -36,7 +40,8 @@ class DriftMonitor:
 
     def __init__(self, calibration: Calibration, calibrated: bool) -> None:
         statistics, bin_size_s = calibration.statistics, calibration.layout.bin_size_s
-        self._calibration, self._calibrated = calibration, calibrated
+        self._wiring, self._calibrated = calibration.columns, calibrated
+        self._silence, self._fallen = Silence.at(statistics.rate, bin_size_s), False
         self._second = np.zeros((max(1, round(1 / bin_size_s)), calibration.width), np.uint8)
         self._filled = 0
         self._usual = statistics.rate * len(self._second)
@@ -50,13 +55,36 @@ class DriftMonitor:
         self._block = np.zeros_like(self._usual)
         self._silent_s = np.zeros_like(self._usual)
         self._seconds = self._dropout_s = self._burst_s = 0
-        self._moved = self.drift = Drift(shift=0.0 if calibrated else None)
+        self._moved = self._found = self.drift = Drift(shift=0.0 if calibrated else None)
 
     def copy(self) -> "DriftMonitor":
-        return copy.deepcopy(self, {id(self._calibration): self._calibration})
+        return copy.deepcopy(self)
 
-    def observe(self, spikes: np.ndarray) -> None:
-        """Take in counts (bins, width). `drift` is then up to date."""
+    def observe(self, spikes: np.ndarray) -> np.ndarray | None:
+        """Take in counts (bins, width), and give the bins in which the signal is lost, or None for none.
+
+        `drift` is then up to date.
+        """
+        self._count(spikes)
+        lost = self._silence.observe(spikes if self._wiring is None else arrange(spikes, self._wiring))
+        if self._silence.lost != self.drift.signal_lost:
+            self._tell(self._found)
+        return lost
+
+    def hear(self, fallen: bool) -> None:
+        """Whether the score on feedback has fallen, which the spikes need not show."""
+        if fallen != self._fallen:
+            self._fallen = fallen
+            self._tell(self._found)
+
+    def _tell(self, found: Drift) -> None:
+        self._found = self.drift = found
+        if self._fallen and not found.recalibrate:
+            self.drift = replace(found, recalibrate=True, reason=FALLEN)
+        if self._silence.lost:
+            self.drift = replace(self.drift, signal_lost=True)
+
+    def _count(self, spikes: np.ndarray) -> None:
         if len(spikes) == 1 and self._filled + 1 < len(self._second):
             self._second[self._filled] = spikes
             self._filled += 1
@@ -69,7 +97,7 @@ class DriftMonitor:
             taken += len(part)
             if self._filled == len(self._second):
                 self._filled = 0
-                self._end_second(self._calibration.arrange(self._second))
+                self._end_second(arrange(self._second, self._wiring))
 
     def _end_second(self, spikes: np.ndarray) -> None:
         # As products, which take a third of the time of sums: many sessions may end a second together.
@@ -80,7 +108,7 @@ class DriftMonitor:
         if self._dropout_s >= DROPOUT_S:
             silent = self._columns(~spikes.any(axis=0) & (self._usual > 0))
             reason = "Nearly all units are silent: check the connection, then recalibrate."
-            self.drift = Drift(True, reason, self._moved.shift, silent)
+            self._tell(Drift(True, reason, self._moved.shift, silent))
             return
         if self._calibrated and not dropped:
             # A passing burst is left out, but one that lasts is a fault that must show.
@@ -96,7 +124,7 @@ class DriftMonitor:
             self._seconds += 1
             if self._seconds % BLOCK_S == 0:
                 self._end_block()
-        self.drift = self._moved
+        self._tell(self._moved)
 
     def _end_block(self) -> None:
         oldest = self._seconds // BLOCK_S % WINDOW_BLOCKS
@@ -121,5 +149,5 @@ class DriftMonitor:
         return float(np.clip(change / MOVED - 1, 0, 1) @ self._weights)
 
     def _columns(self, chosen: np.ndarray) -> tuple[int, ...]:
-        columns = self._calibration.columns
+        columns = self._wiring
         return tuple(np.sort(np.flatnonzero(chosen) if columns is None else columns[chosen]).tolist())

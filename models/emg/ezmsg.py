@@ -97,8 +97,7 @@ class DecoderUnit(ez.Unit):
         settings = self.SETTINGS
         session = Session(load_decoder(settings.decoder, settings.device), reuse=settings.reuse)
         session.import_calibration(settings.calibration)
-        if not settings.reuse:
-            session.check_age()
+        session.check_footing(settings.reuse, uncalibrated=False)
         self.STATE.session, self.STATE.binner = session, Binner(session.bin_size_s)
         self.STATE.channels = AxisArray.CoordinateAxis(data=np.array(session.muscles), dims=["ch"])
 

@@ -42,12 +42,17 @@ def measure_units(spikes: np.ndarray, bin_size_s: float) -> UnitStatistics:
 
 @dataclass(frozen=True)
 class Scaling:
-    """Input = count × gain + offset, from the count's square root if `root`, and clipped at ±`limit`."""
+    """Input = count × gain + offset, from the count's square root if `root`, and clipped at ±`limit`.
+
+    An `adapter` (units, units) then mixes the units, so that each plays the part that the network knows it
+    in.
+    """
 
     root: bool
     gain: np.ndarray
     offset: np.ndarray
     limit: float
+    adapter: np.ndarray | None = None
 
     def __call__(self, spikes: np.ndarray) -> np.ndarray:
         """uint8 (..., bins, units) to float32."""
@@ -55,7 +60,8 @@ class Scaling:
         inputs *= self.gain
         inputs += self.offset
         low, high = self._limits
-        return np.minimum(np.maximum(inputs, low), high)
+        inputs = np.minimum(np.maximum(inputs, low), high)
+        return inputs if self.adapter is None else inputs.dot(self.adapter)
 
     @cached_property
     def _limits(self) -> tuple[np.ndarray, np.ndarray]:

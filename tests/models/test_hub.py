@@ -125,7 +125,9 @@ def test_a_real_server_loads_both_models_by_their_hub_names(hub, tmp_path):
     names = "--decoder", "hf://lab/decoder", "--connectome", "hf://lab/connectome"
     with served(tmp_path, *names, env=hub_environment(hub, tmp_path / "home")) as server:
         spikes = day().spikes[:12]
-        answer = httpx.post(f"{server.url}/decode?session_id=a", json={"spikes": spikes.tolist()}).json()
+        answer = httpx.post(
+            f"{server.url}/decode?session_id=a&uncalibrated=true", json={"spikes": spikes.tolist()}
+        ).json()
         models = httpx.get(f"{server.url}/models").json()
     decoder = tiny_decoder("cortexfm")
     np.testing.assert_allclose(answer["emg"], decode(decoder, decoder.uncalibrated, spikes), atol=1e-2)

@@ -90,7 +90,9 @@ def calibrate(api, name, **changes):
 
 
 def decode(api, name, spikes):
-    return api.post(f"/decode?session_id={name}", json={"spikes": spikes.tolist()}).json()["emg"]
+    return api.post(f"/decode?session_id={name}&uncalibrated=true", json={"spikes": spikes.tolist()}).json()[
+        "emg"
+    ]
 
 
 def eventually(check):

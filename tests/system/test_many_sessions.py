@@ -39,7 +39,8 @@ def persist(send):
 def hang_up(port, name, spikes, start, whole):
     body = json.dumps({"spikes": spikes.tolist(), "start": start}).encode()
     head = (
-        f"POST /decode?session_id={name} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        f"POST /decode?session_id={name}&uncalibrated=true HTTP/1.1\r\n"
+        f"Host: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     )
     with socket.create_connection(("127.0.0.1", port)) as raw:
         raw.sendall(head.encode() + (body if whole else body[:-5]))

@@ -10,7 +10,7 @@ import torch
 from cortexserve.errors import InputError, TrainingError
 from models.emg.calibration.files import Fit
 from models.emg.calibration.fitting import MIN_BINS
-from models.emg.calibration.ridge import fit_readout
+from models.emg.calibration.ridge import fit_ridge
 from models.emg.decoder import Decoder, Readout
 from models.emg.decoders.loading import DecoderModel, TrainedDecoder
 from models.emg.decoding import features_of
@@ -115,7 +115,7 @@ class Evaluation:
         """A fit is scored even if a rig's session would not apply it, so that no bad day drops out."""
         decoder = self._decoder
         if method == "zero_shot" and decoder.uncalibrated:
-            return Session(decoder)
+            return Session(decoder, uncalibrated=True)
         if method == "affine":
             return Session(decoder, calibrate_on(decoder, [day.calibration]), reuse=True)
         if method == "wiener":
@@ -153,7 +153,7 @@ class Evaluation:
         whole = np.isfinite(emg).all(axis=1)
         if whole.sum() < MIN_BINS:
             raise InputError(f"The probe needs {MIN_BINS} calibration bins with EMG of every muscle.")
-        return fit_readout(features[whole], np.zeros_like(emg[whole]), emg[whole], layout.bin_size_s)[0]
+        return fit_ridge(features[whole], np.zeros_like(emg[whole]), emg[whole], layout.bin_size_s)[0]
 
     def _curve(self, outcome: Outcome, announce: Callable[[], None]) -> None:
         day = outcome.day

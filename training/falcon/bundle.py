@@ -127,8 +127,8 @@ def _calibrate(
         if fit.report.applied:
             return fit
         if not decoder.uncalibrated:
-            raise InputError("The fit is no better than the mean: check that its spikes and EMG line up.")
-        logger.warning("The fit to the EMG of %s is no better than the mean, so it gets spikes only.", day)
+            raise InputError(fit.report.reason)
+        logger.warning("%s is calibrated on spikes only. %s", day, fit.report.reason)
     return calibrate_on(decoder, recordings, with_emg=False)
 
 

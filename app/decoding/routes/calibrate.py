@@ -13,10 +13,10 @@ from app.decoding.routes.decode import Counts
 from app.decoding.sessions import sessions_of
 from app.http.openapi import takes
 from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
-from cortexserve.errors import LimitError
+from cortexserve.errors import InputError, LimitError
 from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire import limits
-from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Window
+from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Mode, Window
 from models.emg.calibration.fitting import MIN_BINS
 from models.emg.decoder import Decoder
 
@@ -44,20 +44,22 @@ class CalibrateBody(Body):
     unit_ids: list[Name | int] | None = Field(None, fail_fast=True)
     bin_size_s: float | None = None
     force: bool = False
+    mode: Mode = "auto"
+    dry_run: bool = False
 
 
 @router.post("/calibrate", openapi_extra=takes(CalibrateBody))
 async def calibrate(request: Request, query: Annotated[CalibrateQuery, Query()]) -> CalibrationReport:
-    """Fit the session to today's spikes, and to its EMG if given. It is stored before it is acknowledged."""
+    """Weigh today's spikes, and EMG if given, against the calibration in force. A change is stored first."""
     sessions = sessions_of(request)
-    job = partial(bulk.propose, partial(_parse, await read_body(request), query.force))
+    job = partial(bulk.propose, partial(_parse, await read_body(request), query))
     fit = await sessions.recalibrate(
         query.session_id, query.decoder, lambda *own: unless_gone(request, sessions.workers.run(job, *own))
     )
     return fit.report
 
 
-def _parse(content: bytes, force: bool) -> CalibrationRequest:
+def _parse(content: bytes, query: CalibrateQuery) -> CalibrationRequest:
     body = parse_json(content, CalibrateBody)
     bins = sum(len(window.spikes) for window in body.windows)
     if bins > limits.CALIBRATION_BINS or len(body.windows) > limits.CALIBRATION_WINDOWS:
@@ -70,7 +72,11 @@ def _parse(content: bytes, force: bool) -> CalibrationRequest:
         for window in body.windows
     ]
     unit_ids = None if body.unit_ids is None else [str(unit) for unit in body.unit_ids]
-    return CalibrationRequest(windows, body.muscles, unit_ids, body.bin_size_s, force or body.force)
+    if "auto" != query.mode != body.mode != "auto":
+        raise InputError("The query and the body give different values of mode: give one.")
+    mode = body.mode if query.mode == "auto" else query.mode
+    options = query.force or body.force, mode, query.dry_run or body.dry_run
+    return CalibrationRequest(windows, body.muscles, unit_ids, body.bin_size_s, *options)
 
 
 def examples(decoder: Decoder) -> dict[str, Any]:
@@ -82,4 +88,5 @@ def examples(decoder: Decoder) -> dict[str, Any]:
     if not pooled:
         window["emg"] = day.emg[:MIN_BINS].astype(float).round(2).tolist()
         body |= {"muscles": day.muscles, "bin_size_s": day.bin_size_s}
-    return {"/calibrate": body, "/decode": {"spikes": day.spikes[-1:].tolist()}}
+    feedback = {"start": 0, "emg": [[0.1] * (len(pooled.layout.muscles) if pooled else len(day.muscles))]}
+    return {"/calibrate": body, "/decode": {"spikes": day.spikes[-1:].tolist()}, "/feedback": feedback}

@@ -13,7 +13,7 @@ from app.http.openapi import BINARY
 from app.http.requests import read_body
 from app.http.responses import json_response
 from cortexserve.errors import NotFoundError
-from cortexserve.wire.decoding import SessionList, SessionView
+from cortexserve.wire.decoding import History, HistoryEntry, SessionList, SessionView
 from models.emg.calibration.files import dump_calibration
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
@@ -43,6 +43,24 @@ async def show_session(
 async def reset_session(request: Request, session_id: SessionId) -> SessionView:
     """Clear the decoder's state and the bin count, and keep the calibration."""
     return (await sessions_of(request).reset(session_id)).view()
+
+
+@router.get("/{session_id}/calibrations")
+async def list_calibrations(request: Request, session_id: SessionId) -> History:
+    """The last ten, newest first. The first is in force, and a run of learning is one of them."""
+    sessions = sessions_of(request)
+    if (fit := await sessions.calibrations.get(session_id)) is None:
+        await sessions.require(session_id)
+        return History([])
+    contents = await sessions.calibrations.earlier(session_id, fit)
+    earlier = await sessions.workers.run(bulk.read_history, fit.report.decoder, contents) if contents else []
+    return History([fit.entry(), *earlier])
+
+
+@router.post("/{session_id}/undo")
+async def undo_calibration(request: Request, session_id: SessionId) -> HistoryEntry:
+    """Go back to the calibration before the one in force, which is forgotten."""
+    return (await sessions_of(request).undo(session_id)).entry()
 
 
 @router.delete("/{session_id}")

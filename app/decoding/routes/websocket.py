@@ -4,14 +4,16 @@ import asyncio
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
 
 from app.decoding.express import Express
-from app.decoding.queries import LiveQuery
+from app.decoding.learning import take_feedback
+from app.decoding.queries import LiveQuery, SocketQuery
+from app.decoding.routes.feedback import FeedbackBody, parse_feedback
 from app.decoding.sessions import sessions_of
 from app.http.errors import counted
 from app.http.protocols import DIRECT
@@ -26,8 +28,13 @@ BACKLOG_BYTES = 16 * limits.MIB
 MIN_BACKLOG_FRAMES = 4
 
 
+class FeedbackFrame(FeedbackBody):
+    type: Literal["feedback"]
+    learn: bool | None = None
+
+
 @router.websocket("/decode/stream")
-async def decode_frames(socket: WebSocket, query: Annotated[LiveQuery, Query()]) -> None:
+async def decode_frames(socket: WebSocket, query: Annotated[SocketQuery, Query()]) -> None:
     session = (await sessions_of(socket).find(query.session_id, query.decoder)).session
     await socket.accept()
     status = session.status()
@@ -45,10 +52,11 @@ class _Connection:
     """Frames are read as they come and answered in order. Reading ahead is what makes a backlog visible:
     left in the socket, it would grow into lag that no one is told of."""
 
-    def __init__(self, socket: WebSocket, query: LiveQuery, status: Status) -> None:
-        self._sessions, self._socket, self.query = sessions_of(socket), socket, query
+    def __init__(self, socket: WebSocket, query: SocketQuery, status: Status) -> None:
+        self._sessions, self._socket, self._learn = sessions_of(socket), socket, query.learn
+        self.query: LiveQuery = query
         self._express: Express = socket.app.state.service.express
-        self._backlog: deque[tuple[float, int, Any]] = deque()
+        self._backlog: deque[tuple[float, int | None, Any]] = deque()
         self._backlog_bytes = 0
         self._behind = asyncio.Event()
         self._decoder, self._news = status.decoder, _news(status, status.units)
@@ -61,7 +69,8 @@ class _Connection:
             frame, start = message.get("bytes"), None
             try:
                 if frame is None:
-                    raise InputError("Send bins as binary frames, not text.", "bad_frame")
+                    self._queue_feedback(message["text"].encode())
+                    continue
                 start, counts = unpack_frame(frame, "u1")
                 self._admit(start, len(frame))
             except (InputError, LimitError, OverloadedError) as error:
@@ -69,13 +78,20 @@ class _Connection:
             else:
                 self.queue(start, counts)
 
+    def _queue_feedback(self, text: bytes) -> None:
+        """It waits behind the bins before it, which it may be for."""
+        if b'"feedback"' not in text:
+            raise InputError('Send bins as binary frames. Text is JSON with "type": "feedback".', "bad_frame")
+        self._admit(0, len(text))
+        self.queue(None, np.frombuffer(text, np.uint8))
+
     def _offer(self, frame: bytes) -> bool:
         if self._behind.is_set() or not START_BYTES < len(frame) <= limits.FRAME_BYTES:
             return False
         start, counts = unpack_frame(frame, "u1")
         return start <= limits.LAST_START and self._express.offer(self, start, counts)
 
-    def queue(self, start: int, counts: np.ndarray) -> None:
+    def queue(self, start: int | None, counts: np.ndarray) -> None:
         self._backlog.append((time.monotonic(), start, counts))
         self._backlog_bytes += counts.size
         self._behind.set()
@@ -97,14 +113,29 @@ class _Connection:
             while await self._behind.wait():
                 _, start, counts = self._backlog.popleft()
                 self._backlog_bytes -= counts.size
-                try:
-                    answer = await self._sessions.decode(self.query, counts, start, _as_it_is)
-                except Exception as error:
-                    await self.send([_refusal(start, error)])
-                else:
-                    await self.send(self._frames(answer, counts.size // len(answer.emg)))
+                await self.send(
+                    await (self._hear(counts.tobytes()) if start is None else self._decode(start, counts))
+                )
                 if not self._backlog:
                     self._behind.clear()
+
+    async def _decode(self, start: int, counts: np.ndarray) -> list[bytes | str]:
+        try:
+            answer = await self._sessions.decode(self.query, counts, start, _as_it_is)
+        except Exception as error:
+            return [_refusal(start, error)]
+        return self._frames(answer, counts.size // len(answer.emg))
+
+    async def _hear(self, text: bytes) -> list[bytes | str]:
+        start = None
+        try:
+            frame = await parse_feedback(self._sessions, text, FeedbackFrame)
+            start, learn = frame.start, self._learn if frame.learn is None else frame.learn
+            name = self.query.session_id
+            report = await take_feedback(self._sessions, name, start, frame.emg, frame.muscles, learn)
+        except Exception as error:
+            return [_refusal(start, error, feedback=True)]
+        return [_text("feedback", start=start, **vars(report))]
 
     def answer(self, answer: Decoded, units: int) -> None:
         self._direct.send_now(self._frames(answer, units))
@@ -130,9 +161,9 @@ def _text(kind: str, **fields: Any) -> str:
     return msgspec.json.encode({"type": kind, **fields}).decode()
 
 
-def _refusal(start: int | None, error: Exception) -> str:
+def _refusal(start: int | None, error: Exception, **fields: Any) -> str:
     refusal = counted(error)
-    return _text("error", start=start, status=refusal.status, **refusal.as_json())
+    return _text("error", start=start, status=refusal.status, **refusal.as_json(), **fields)
 
 
 def _as_it_is(answer: Decoded) -> Decoded:
@@ -142,5 +173,11 @@ def _as_it_is(answer: Decoded) -> Decoded:
 def _news(told: Status | Decoded, units: int | None) -> tuple[Any, ...]:
     """What is worth a text frame when it changes. The shift wanders, so only its tenths count."""
     drift = told.drift
-    moved = drift.reason, drift.silent_units, drift.noisy_units, int((drift.shift or 0) * 10)
+    moved = (
+        drift.reason,
+        drift.signal_lost,
+        drift.silent_units,
+        drift.noisy_units,
+        int((drift.shift or 0) * 10),
+    )
     return told.decoder, told.calibrated, units, told.muscles, moved

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,24 +14,72 @@ from safetensors.numpy import load, save
 
 from cortexserve.counts import MAX_COUNT
 from cortexserve.errors import ConflictError, InputError
-from cortexserve.wire.decoding import CalibrationReport
+from cortexserve.wire.decoding import CalibrationReport, HistoryEntry
+from cortexserve.wire.limits import LAST_START, STALE_AFTER_S
 from models.emg.calibration.matching import BIN_SIZES_S, MAX_MUSCLES, MAX_UNITS
-from models.emg.decoder import Calibration, Decoder, Layout, Readout
+from models.emg.decoder import Calibration, Decoder, Evidence, Layout, Readout
 from models.emg.scaling import UnitStatistics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Far above any fit to EMG that a calibration accepts, and low enough that decoding cannot overflow float32.
-LARGEST_VALUE = 1e25
+LARGEST_VALUE, LARGEST_MIX = 1e25, 100
 LARGEST_VARIANCE = (MAX_COUNT / BIN_SIZES_S[0]) ** 2
 LATEST_TIME = 2**34
+EVIDENCE_FIGURES = ("bins", "penalty", "spare")
 
 
 class Fit(NamedTuple):
-    """A session's own calibration. `made_at` is in seconds since the epoch."""
+    """A session's own calibration. Times are in seconds since the epoch: `made_at` is that of this change,
+    and `readout_at` that of the EMG which the readout rests on, if some of it is older."""
 
     calibration: Calibration
     report: CalibrationReport
     made_at: float
+    readout_at: float | None = None
+
+    @property
+    def calibrated_at(self) -> float:
+        return self.made_at if self.readout_at is None else self.readout_at
+
+    @property
+    def is_stale(self) -> bool:
+        return time.time() - self.calibrated_at > STALE_AFTER_S
+
+    @property
+    def has_seen_emg(self) -> bool:
+        return self.readout_at is not None or bool(self.calibration.readout.weights.any())
+
+    @property
+    def learned_bins(self) -> int:
+        return self.report.bins if self.report.action == "learned" else 0
+
+    def continues(self, earlier: "Fit | None") -> bool:
+        """Whether it takes the place of `earlier` in the history, where a run of learning is one entry."""
+        return bool(earlier and 0 < earlier.learned_bins < self.learned_bins)
+
+    def shares_input_with(self, other: "Fit") -> bool:
+        """Whether one grew out of the other by added bins, so that a stream can go on between them."""
+        ours, theirs = self.calibration, other.calibration
+        return (
+            {self.report.action, other.report.action} != {"replaced"}
+            and (ours.layout, ours.width) == (theirs.layout, theirs.width)
+            and np.array_equal(ours.scaling.offset, theirs.scaling.offset)
+            and np.array_equal(ours.statistics.rate, theirs.statistics.rate)
+            and np.array_equal(np.asarray(ours.columns), np.asarray(theirs.columns))
+        )
+
+    def lean(self) -> "Fit":
+        """Enough to decode with and to score, without the bulk of the evidence that adding bins needs."""
+        if (evidence := self.calibration.evidence) is None:
+            return self
+        evidence = replace(evidence, axes=evidence.axes[:0].copy())
+        return self._replace(calibration=replace(self.calibration, evidence=evidence))
+
+    def entry(self) -> HistoryEntry:
+        made_at, calibrated_at = (
+            datetime.fromtimestamp(at, UTC) for at in (self.made_at, self.calibrated_at)
+        )
+        return HistoryEntry(**vars(self.report), made_at=made_at, calibrated_at=calibrated_at)
 
     def on(self, decoder: str) -> "Fit":
         """In force on the decoder of this name."""
@@ -44,13 +94,21 @@ class _Facts:
     layout: Layout
     width: int
     report: CalibrationReport
+    readout_at: float | None = None
+    emg_names: tuple[str, ...] | None = None
+    evidence: tuple[float, float, float] | None = None
 
 
 def dump_calibration(decoder: Decoder, fit: Fit) -> bytes:
-    calibration, report, made_at = fit
+    calibration, report, made_at, readout_at = fit
+    evidence = dict(vars(calibration.evidence)) if calibration.evidence else {}
+    figures: Any = tuple(evidence.pop(name) for name in EVIDENCE_FIGURES) if evidence else None
+    since_format_2 = readout_at, calibration.emg_names, figures
     layout, width = calibration.layout, calibration.width
-    facts = _Facts(FORMAT_VERSION, decoder.fingerprint, made_at, layout, width, report)
-    arrays = {**vars(calibration.statistics), **vars(calibration.readout)}
+    facts = _Facts(FORMAT_VERSION, decoder.fingerprint, made_at, layout, width, report, *since_format_2)
+    arrays = {**vars(calibration.statistics), **vars(calibration.readout), **evidence}
+    optional = {"rest": calibration.rest, "adapter": calibration.scaling.adapter}
+    arrays |= {name: array for name, array in optional.items() if array is not None}
     if calibration.columns is not None:
         arrays["columns"] = calibration.columns.astype(np.int64)
     arrays["facts"] = np.frombuffer(json.dumps(asdict(facts)).encode(), np.uint8)
@@ -80,11 +138,17 @@ def load_calibration(decoder: Decoder, data: bytes) -> Fit:
         raise InputError("This is not a calibration that cortexserve exported, or it is damaged.") from None
     # An idle session is smaller with the checkpoint's own layout, and without safetensors' buffers.
     layout = own.layout if own else facts.layout
-    statistics = UnitStatistics(*(arrays[field.name].copy() for field in fields(UnitStatistics)))
-    readout = Readout(*(arrays[field.name].copy() for field in fields(Readout)))
-    scaling, columns = decoder.scaling(statistics), arrays.get("columns")
-    calibration = Calibration(layout, statistics, scaling, readout, facts.width, columns)
-    return Fit(calibration, replace(facts.report, muscles=layout.muscles), facts.made_at)
+    arrays = {name: array.copy() for name, array in arrays.items()}
+    statistics = UnitStatistics(*(arrays[field.name] for field in fields(UnitStatistics)))
+    readout = Readout(*(arrays[field.name] for field in fields(Readout)))
+    scaling, evidence = replace(decoder.scaling(statistics), adapter=arrays.get("adapter")), None
+    if facts.evidence:
+        evidence = Evidence(
+            *facts.evidence, *(arrays[f.name] for f in fields(Evidence)[len(facts.evidence) :])
+        )
+    optional = arrays.get("columns"), arrays.get("rest"), evidence, facts.emg_names
+    calibration = Calibration(layout, statistics, scaling, readout, facts.width, *optional)
+    return Fit(calibration, replace(facts.report, muscles=layout.muscles), facts.made_at, facts.readout_at)
 
 
 def checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -99,6 +163,14 @@ def _are_plausible(facts: _Facts) -> bool:
     layout, report = facts.layout, facts.report
     return (
         0 <= facts.made_at < LATEST_TIME
+        and 0 <= (facts.readout_at or 0) < LATEST_TIME
+        and 0 <= report.bins <= LAST_START
+        and (
+            facts.evidence is None
+            or (
+                min(facts.evidence[:2]) > 0 and facts.evidence[2] >= 0 and max(facts.evidence) < LARGEST_VALUE
+            )
+        )
         and 1 <= facts.width <= max(MAX_UNITS, layout.units)
         and (layout.unit_ids is None or len(layout.unit_ids) == layout.units)
         and report.muscles == layout.muscles
@@ -119,7 +191,9 @@ def _fit_together(decoder: Decoder, facts: _Facts, arrays: Mapping[str, np.ndarr
 
     def holds(name: str, shape: tuple[int, ...], low: float, high: float, dtype: Any = np.float32) -> bool:
         array = arrays[name]
-        return array.shape == shape and array.dtype == dtype and low <= array.min() <= array.max() <= high
+        return (
+            array.shape == shape and array.dtype == dtype and bool(((low <= array) & (array <= high)).all())
+        )
 
     any_value = -LARGEST_VALUE, LARGEST_VALUE
     return (
@@ -131,4 +205,15 @@ def _fit_together(decoder: Decoder, facts: _Facts, arrays: Mapping[str, np.ndarr
         and holds("second_variance", (units,), 0, LARGEST_VARIANCE)
         and all(holds(name, (muscles,), *any_value) for name in ("scale", "bias", "low", "high"))
         and holds("weights", (features, muscles), *any_value)
+        and ("rest" not in arrays or holds("rest", (muscles,), *any_value))
+        and ("adapter" not in arrays or holds("adapter", (units, units), -LARGEST_MIX, LARGEST_MIX))
+        and (
+            facts.evidence is None
+            or (
+                holds("mean", (features,), *any_value)
+                and holds("axes", (min(len(arrays["axes"]), features), features), *any_value)
+                and holds("emg_mean", (muscles,), *any_value)
+                and all(holds(name, (muscles,), 0, LARGEST_VALUE) for name in ("emg_variance", "error"))
+            )
+        )
     )

@@ -1,136 +1,151 @@
-"""Fitting a decoder to one day: the input scaling from its spikes, and the readout from its EMG."""
+"""Fitting a decoder afresh to one day: the input from its spikes, and the readout from its EMG."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from cortexserve.counts import as_counts
 from cortexserve.errors import InputError, LimitError
-from cortexserve.wire.decoding import CalibrationReport, Window
-from models.emg.calibration.matching import Rig
-from models.emg.calibration.ridge import fit_readout
-from models.emg.decoder import Calibration, Decoder, Readout, arrange
-from models.emg.decoding import features_of
-from models.emg.scaling import measure_units
+from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Window
+from models.emg.calibration.bins import Bins, read_bins
+from models.emg.calibration.ridge import fit_ridge
+from models.emg.calibration.updating import moments, summarise
+from models.emg.decoder import Calibration, Decoder, Readout
+from models.emg.levels import levels
+from models.emg.scaling import Scaling
 from models.emg.scores import r2, r2_per_muscle
 
 MIN_BINS = 400
 MIN_SECONDS_WITHOUT_WEIGHTS = 20.0
 MIN_BINS_PER_MUSCLE = 100
-MAX_EMG = 1e12
 # Each pattern of missing EMG takes a fit of its own, whose work grows with the cube of the features.
 MAX_FIT_WORK = 2 * 3072**3
+# EMG that is this many times larger or smaller than the output is in another unit.
+OTHER_UNIT = 10.0
 
 
 def calibrate(
     decoder: Decoder,
     windows: Sequence[Window],
     *,
-    muscles: Sequence[str] | None = None,
-    unit_ids: Sequence[str] | None = None,
+    muscles: list[str] | None = None,
+    unit_ids: list[str] | None = None,
     bin_size_s: float | None = None,
     previous: Calibration | None = None,
 ) -> tuple[Calibration, CalibrationReport]:
-    """Fit a new calibration. Without EMG, the readout is that of `previous`, or else the checkpoint's."""
-    windows = _checked(windows)
-    labelled = [window for window in windows if window.emg is not None]
-    emg_width = next((window.emg.shape[1] for window in labelled if window.emg is not None), None)
-    rig = Rig(windows[0].spikes.shape[1], emg_width, muscles, unit_ids, bin_size_s)
-    kept = (previous or decoder.uncalibrated) if decoder.uncalibrated or not labelled else None
-    if not kept and not labelled:
-        raise InputError(f"{decoder.name} has no weights, so its first calibration needs emg.", "emg_needed")
-    layout = kept.layout if kept else rig.own_layout()
-    columns = rig.unit_columns(layout)
+    """Fit these bins alone, with none of a session's guards. `previous` stands in for the EMG they lack."""
+    bins = read_bins(decoder, CalibrationRequest(list(windows), muscles, unit_ids, bin_size_s), previous)
+    check_length(decoder, bins)
+    if bins.emg is None:
+        return rescaled(decoder, bins, previous), bins.report()
+    plain, report = fit_plainly(decoder, bins, previous)
+    return adapted(decoder, bins, plain, previous), report
 
-    spikes = np.concatenate([window.spikes for window in windows])
-    fitted = np.concatenate([_fitted_bins(window) for window in labelled or windows])
+
+def needed_bins(decoder: Decoder, bins: Bins) -> int:
     seconds = 0 if decoder.uncalibrated else MIN_SECONDS_WITHOUT_WEIGHTS
-    needed = max(MIN_BINS, round(seconds / layout.bin_size_s))
-    if fitted.sum() < needed:
+    return max(MIN_BINS, round(seconds / bins.layout.bin_size_s))
+
+
+def check_length(decoder: Decoder, bins: Bins) -> None:
+    if bins.stuck.any() and not len(bins):
         raise InputError(
-            f"A calibration needs at least {needed} bins ({needed * layout.bin_size_s:g} s) that are not "
-            f"masked or missing, but this has {fitted.sum()}.",
+            "The EMG does not vary, so there is nothing to fit: check its recording.", "flat_emg"
+        )
+    if len(bins) < (needed := needed_bins(decoder, bins)):
+        raise InputError(
+            f"A calibration needs at least {needed} bins ({needed * bins.layout.bin_size_s:g} s) that are "
+            f"not masked, missing or silent, but this has {len(bins)}. A top-up may be shorter.",
             "calibration_too_short",
         )
-    # With EMG the scaling takes every bin, as training does: a mask marks bad labels or rest, not bad spikes.
-    arranged = arrange(spikes if labelled else spikes[fitted], columns)
-    if not arranged.any():
-        raise InputError("No unit fires in this calibration: check the rig's connection.", "no_spikes")
-    statistics = measure_units(arranged, layout.bin_size_s)
-    scaling = decoder.scaling(statistics)
-    absent = [] if columns is None else np.flatnonzero(columns < 0).tolist()
-    report = CalibrationReport(
-        bins=int(fitted.sum()),
-        muscles=layout.muscles,
-        silent_units=np.flatnonzero(~spikes.any(axis=0)).tolist(),
-        absent_units=[layout.unit_ids[unit] if layout.unit_ids else str(unit) for unit in absent],
-    )
-    if kept and not labelled:
-        return Calibration(layout, statistics, scaling, kept.readout, rig.width, columns), report
 
-    order = rig.muscle_columns(layout)
-    labels = np.concatenate([window.emg for window in labelled if window.emg is not None])
-    emg = np.where(order >= 0, labels[fitted][:, order], np.nan)
-    runs = [features_of(decoder, layout, scaling(arrange(window.spikes, columns))) for window in labelled]
-    features, prediction = (np.concatenate(parts)[fitted] for parts in zip(*runs, strict=True))
-    readout, unseen = _fit_muscles(features, prediction, emg, layout.bin_size_s, kept)
-    report = replace(report, r2_after=r2(emg, unseen), r2_per_muscle=r2_per_muscle(emg, unseen))
+
+def rescaled(decoder: Decoder, bins: Bins, previous: Calibration | None) -> Calibration:
+    """The readout of `previous`, or else the checkpoint's, on the input that these spikes call for."""
+    kept = previous or decoder.uncalibrated
+    assert kept
+    scaling = decoder.scaling(bins.statistics)
+    return bins.wired(replace(kept, statistics=bins.statistics, scaling=scaling))
+
+
+def fit_plainly(
+    decoder: Decoder, bins: Bins, previous: Calibration | None
+) -> tuple[Calibration, CalibrationReport]:
+    """Without an adapter, which has seen every bin and so would flatter the cross-validated scores."""
+    scaling = decoder.scaling(bins.statistics)
+    features, prediction = bins.through(decoder, scaling)
+    calibration, unseen = _fit(decoder, bins, scaling, features, prediction, previous)
+    emg, own = bins.labels, decoder.uncalibrated
+    report = replace(
+        bins.report(),
+        r2_before=r2(emg, own.readout(features, prediction)) if own else None,
+        r2_after=r2(emg, unseen),
+        r2_per_muscle=r2_per_muscle(emg, unseen),
+    )
     if report.r2_after is None:
         raise InputError(
             "The EMG does not vary, so there is nothing to fit: check its recording.", "flat_emg"
         )
-    if decoder.uncalibrated:
-        report = replace(report, r2_before=r2(emg, decoder.uncalibrated.readout(features, prediction)))
-    return Calibration(layout, statistics, scaling, readout, rig.width, columns), report
+    return calibration, report
 
 
-def _checked(windows: Sequence[Window]) -> list[Window]:
-    if not windows:
-        raise InputError("A calibration needs at least one window.")
-    windows = [replace(window, spikes=as_counts(window.spikes)) for window in windows]
-    for number, window in enumerate(windows):
-        bins = len(window.spikes)
-        if window.mask is not None and window.mask.shape != (bins,):
-            raise InputError(f"The mask of window {number} must hold one value for each of its {bins} bins.")
-        if window.emg is None:
-            continue
-        if window.emg.ndim != 2 or len(window.emg) != bins or not window.emg.size:
-            raise InputError(f"The emg of window {number} must hold one row for each of its {bins} bins.")
-        if (np.abs(window.emg) > MAX_EMG).any():
-            raise InputError(f"The emg of window {number} holds a value too large to be EMG (over 1e12).")
-    emg_widths = {window.emg.shape[1] for window in windows if window.emg is not None}
-    if len({window.spikes.shape[1] for window in windows}) > 1 or len(emg_widths) > 1:
-        raise InputError("Every window must have the same number of units, and of muscles.", "wrong_width")
-    return windows
+def adapted(decoder: Decoder, bins: Bins, plain: Calibration, previous: Calibration | None) -> Calibration:
+    return plain
 
 
-def _fitted_bins(window: Window) -> np.ndarray:
-    mask = np.ones(len(window.spikes), bool) if window.mask is None else window.mask.astype(bool)
-    return mask if window.emg is None else mask & np.isfinite(window.emg).any(axis=1)
+def size_ratio(emg: np.ndarray, output: np.ndarray) -> float:
+    """How many times larger the EMG is than an output for the same bins, in the median muscle."""
+    sizes = moments(emg**2)[1], moments(np.where(np.isfinite(emg), output, np.nan) ** 2)[1]
+    both = (sizes[0] > 0) & (sizes[1] > 0)
+    return float(np.sqrt(np.median(sizes[0][both] / sizes[1][both]))) if both.any() else 1.0
 
 
-def _fit_muscles(
-    features: np.ndarray, prediction: np.ndarray, emg: np.ndarray, bin_size_s: float, kept: Calibration | None
-) -> tuple[Readout, np.ndarray]:
-    """Fit each muscle on the bins where it is known. One with too few keeps its readout, or gives zero."""
-    muscles = emg.shape[1]
-    zeros = np.zeros(muscles, np.float32)
-    blank = Readout(zeros, np.zeros((features.shape[1], muscles), np.float32), zeros, zeros, zeros)
-    parts = {name: part.copy() for name, part in vars(kept.readout if kept else blank).items()}
-    unseen = np.full(emg.shape, np.nan)
-    known = np.isfinite(emg)
+def _fit(
+    decoder: Decoder,
+    bins: Bins,
+    scaling: Scaling,
+    features: np.ndarray,
+    prediction: np.ndarray,
+    previous: Calibration | None,
+) -> tuple[Calibration, np.ndarray]:
+    """Fit each muscle on the bins where it is known. Gives the cross-validated output too."""
+    emg, known = bins.labels, np.isfinite(bins.labels)
+    fitted = known.sum(axis=0) >= MIN_BINS_PER_MUSCLE
     alike: dict[bytes, list[int]] = {}
-    for muscle in np.flatnonzero(known.sum(axis=0) >= MIN_BINS_PER_MUSCLE).tolist():
+    for muscle in np.flatnonzero(fitted).tolist():
         alike.setdefault(known[:, muscle].tobytes(), []).append(muscle)
     if len(alike) * features.shape[1] ** 3 > MAX_FIT_WORK:
         raise LimitError(
             "With this many units, the muscles must miss the same bins: leave those out with mask."
         )
+    kept = previous if previous and previous.layout == bins.layout else decoder.uncalibrated
+    parts, rest = _stand_in(kept, features, prediction, emg)
+    unseen, penalties = np.full(emg.shape, np.nan), np.ones(emg.shape[1])
     for group in alike.values():
-        bins = known[:, group[0]]
-        cells = np.ix_(bins, group)
-        readout, unseen[cells] = fit_readout(features[bins], prediction[cells], emg[cells], bin_size_s)
-        for name, part in vars(readout).items():
+        rows = known[:, group[0]]
+        cells = np.ix_(rows, group)
+        ridge = fit_ridge(features[rows], prediction[cells], emg[cells], bins.layout.bin_size_s)
+        unseen[cells], penalties[group], rest[group] = ridge.unseen, ridge.penalty, levels(emg[cells])[0]
+        for name, part in vars(ridge.readout).items():
             parts[name][..., group] = part
-    return Readout(**parts), unseen
+    readout = Readout(**parts)
+    filled = np.where(fitted, emg, readout(features, prediction))
+    error = np.where(fitted, moments((emg - unseen) ** 2)[1], moments(filled)[2])
+    evidence = summarise(features, filled, float(np.median(penalties[fitted])) if alike else 1.0, error)
+    calibration = Calibration(bins.layout, bins.statistics, scaling, readout, 0, None, rest, evidence)
+    return bins.wired(replace(calibration, emg_names=kept.emg_names if kept else None)), unseen
+
+
+def _stand_in(
+    kept: Calibration | None, features: np.ndarray, prediction: np.ndarray, emg: np.ndarray
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The readout and resting level of a muscle without EMG: as they were, in the others' unit, or zero."""
+    if kept is None:
+        zeros = np.zeros(emg.shape[1], np.float32)
+        weights = np.zeros((features.shape[1], emg.shape[1]), np.float32)
+        return {
+            k: part.copy() for k, part in vars(Readout(zeros, weights, zeros, zeros, zeros)).items()
+        }, zeros
+    ratio = size_ratio(emg, kept.readout(features, prediction))
+    gain = np.float32(1 if 1 / OTHER_UNIT < ratio < OTHER_UNIT else ratio)
+    return {name: part * gain for name, part in vars(kept.readout).items()}, kept.resting * gain

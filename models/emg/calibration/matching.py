@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cortexserve.errors import InputError
 from cortexserve.recording import match_names
-from models.emg.decoder import Layout
+from models.emg.decoder import Calibration, Layout
 
 MAX_UNITS = 1024
 MAX_MUSCLES = 128
@@ -35,16 +35,47 @@ class Rig:
         if self.muscles is not None and self.emg_width not in (None, len(self.muscles)):
             raise InputError(f"There are {len(self.muscles)} muscles for {self.emg_width} columns of EMG.")
 
-    def own_layout(self) -> Layout:
-        """The layout for a decoder that has none."""
-        if self.bin_size_s is None or not BIN_SIZES_S[0] <= self.bin_size_s <= BIN_SIZES_S[1]:
-            raise InputError("This decoder needs bin_size_s, in seconds from 0.001 to 1, such as 0.02.")
-        muscles = self.muscles or [f"muscle_{column}" for column in range(self.emg_width or 0)]
-        unit_ids = None if self.unit_ids is None else tuple(self.unit_ids)
-        return Layout(self.width, tuple(muscles), self.bin_size_s, unit_ids)
+    def own_layout(self, current: Calibration | None = None) -> Layout:
+        """The layout for a decoder that has none: the `current` one if this rig fits it, or else a new one.
 
-    def unit_columns(self, layout: Layout) -> np.ndarray | None:
-        """For each of the layout's units its column here, or -1; None if they are the same, in order."""
+        Muscles that it had keep their order, since a running stream's columns must not change places.
+        """
+        before = current and current.layout
+        bin_size_s = self.bin_size_s if self.bin_size_s is not None or not before else before.bin_size_s
+        if bin_size_s is None or not BIN_SIZES_S[0] <= bin_size_s <= BIN_SIZES_S[1]:
+            raise InputError("This decoder needs bin_size_s, in seconds from 0.001 to 1, such as 0.02.")
+        named = (self.as_before(current) if current else self).muscles
+        muscles = tuple(named or [f"muscle_{column}" for column in range(self.emg_width or 0)])
+        unit_ids = None if self.unit_ids is None else tuple(self.unit_ids)
+        if not (current and before):
+            return Layout(self.width, muscles, bin_size_s, unit_ids)
+        known = match_names(before.muscles, muscles) >= 0
+        if named is None and len(muscles) == len(before.muscles):
+            muscles = before.muscles
+        elif known.any():
+            muscles = (*before.muscles, *(name for name, old in zip(muscles, known, strict=True) if not old))
+        if unit_ids is None or before.unit_ids is None:
+            same_units = self.width == current.width
+        else:
+            same_units = bool((match_names(before.unit_ids, unit_ids) >= 0).all())
+        if (
+            same_units
+            and muscles == before.muscles
+            and math.isclose(bin_size_s, before.bin_size_s, rel_tol=1e-3)
+        ):
+            return before
+        return Layout(self.width, muscles, bin_size_s, unit_ids)
+
+    def as_before(self, current: Calibration) -> "Rig":
+        """With the names that the rig last gave to its EMG, if it gives none now."""
+        same = self.muscles is None and current.emg_names and len(current.emg_names) == self.emg_width
+        return replace(self, muscles=current.emg_names) if same else self
+
+    def unit_columns(self, layout: Layout, current: Calibration | None = None) -> np.ndarray | None:
+        """For each of the layout's units its column here, or -1; None if they are the same, in order.
+
+        Without ids, a rig of the same width is wired as in the `current` calibration.
+        """
         if self.bin_size_s is not None and not math.isclose(self.bin_size_s, layout.bin_size_s, rel_tol=1e-3):
             raise InputError(
                 f"The decoder takes bins of {layout.bin_size_s:g} s: bin the data at that size.",
@@ -58,9 +89,18 @@ class Rig:
                     f"Only {found} of the unit_ids are the decoder's. Its config.json lists them.",
                     "unknown_units",
                 )
-            # Units without ids go by column number, so other names for them say nothing about their order.
             if layout.unit_ids or found == self.width:
-                return None if self.width == found and (columns == np.arange(layout.units)).all() else columns
+                return None if self.width == found and np.array_equal(columns, range(found)) else columns
+            # Names that are no column numbers at all say nothing about the order.
+            if found:
+                raise InputError(
+                    f"The decoder's units have no ids, so unit_ids are its column numbers, from 0 to "
+                    f"{layout.units - 1}. The id in column {min(set(range(self.width)) - set(columns))} is "
+                    "not one. Count from 0, or leave unit_ids out if the units are in the decoder's order.",
+                    "unknown_units",
+                )
+        if current and current.width == self.width:
+            return current.columns
         if self.width != layout.units:
             raise InputError(
                 f"The decoder takes {layout.units} units, but these bins hold {self.width}. "

@@ -1,6 +1,7 @@
 """The readout fit: each muscle's scale, and a ridge on what the decoder's own prediction leaves."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +17,16 @@ ERROR_TOLERANCE = 0.025
 TRUSTED_CORRELATION = 0.5
 
 
-def fit_readout(
-    features: np.ndarray, prediction: np.ndarray, emg: np.ndarray, bin_size_s: float
-) -> tuple[Readout, np.ndarray]:
-    """Fit on consecutive bins with no missing EMG. Returns the readout and its cross-validated output.
+class Ridge(NamedTuple):
+    """`unseen` is the readout's cross-validated output, and `penalty` the middle of those it averages."""
 
-    The result does not depend on the unit of any muscle.
-    """
+    readout: Readout
+    unseen: np.ndarray
+    penalty: float
+
+
+def fit_ridge(features: np.ndarray, prediction: np.ndarray, emg: np.ndarray, bin_size_s: float) -> Ridge:
+    """Fit on consecutive bins with no missing EMG. The result does not depend on the unit of any muscle."""
     joined = np.concatenate([features, prediction, emg], axis=1, dtype=float)
     centre = joined.mean(axis=0)
     joined -= centre
@@ -55,7 +59,8 @@ def fit_readout(
         averaged(fit, np.delete(emg, fold, axis=0))(features[fold], prediction[fold])
         for fit, fold in zip(fits, folds, strict=True)
     ]
-    return averaged(_fit(all_products, centre, count, penalties), emg), np.concatenate(unseen)
+    readout = averaged(_fit(all_products, centre, count, penalties), emg)
+    return Ridge(readout, np.concatenate(unseen), float(np.exp(shares @ np.log(penalties))))
 
 
 def _fit(

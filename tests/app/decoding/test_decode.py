@@ -16,7 +16,8 @@ BIN = SPIKES[0].tolist()
 
 def post(client, spikes, name="a", query="", **fields):
     return client.post(
-        f"/decode?session_id={name}{query}", json={"spikes": np.asarray(spikes).tolist(), **fields}
+        f"/decode?session_id={name}&uncalibrated=true{query}",
+        json={"spikes": np.asarray(spikes).tolist(), **fields},
     )
 
 
@@ -68,11 +69,13 @@ def test_a_calibration_clears_the_state_and_keeps_the_count_and_a_reset_the_reve
 def test_npy_in_and_out_equals_json(client):
     file = io.BytesIO()
     np.save(file, np.asfortranarray(SPIKES.astype(">i4")))
-    response = client.post("/decode?session_id=npy&start=0", content=file.getvalue())
+    response = client.post("/decode?session_id=npy&uncalibrated=true&start=0", content=file.getvalue())
     np.testing.assert_array_equal(np.load(io.BytesIO(response.content)), emg(client, SPIKES))
     assert json.loads(response.headers["cortexserve-fields"])["muscles"] == list(day().muscles)
     as_json = client.post(
-        "/decode?session_id=npy", content=file.getvalue(), headers={"accept": "application/json"}
+        "/decode?session_id=npy&uncalibrated=true",
+        content=file.getvalue(),
+        headers={"accept": "application/json"},
     )
     assert as_json.json()["start"] == len(SPIKES)
 
@@ -81,7 +84,10 @@ def test_bodies_and_answers_in_many_pieces_equal_short_ones(client):
     spikes = np.resize(SPIKES, (90_000, SPIKES.shape[1]))
     file = io.BytesIO()
     np.save(file, spikes)
-    as_npy, as_json = client.post("/decode?session_id=npy", content=file.getvalue()), post(client, spikes)
+    as_npy, as_json = (
+        client.post("/decode?session_id=npy&uncalibrated=true", content=file.getvalue()),
+        post(client, spikes),
+    )
     assert len(file.getvalue()) > 2**20 and len(as_npy.content) > 2**19
     for response in (as_npy, as_json):
         assert int(response.headers["content-length"]) == len(response.content)
@@ -152,7 +158,7 @@ def with_value(value):
 def test_bad_input_names_its_cause_and_changes_nothing(client, body, cause):
     emg(client, SPIKES[:5])
     for name in ("a", "new"):
-        response = client.post(f"/decode?session_id={name}", content=body)
+        response = client.post(f"/decode?session_id={name}&uncalibrated=true", content=body)
         assert response.status_code == 422
         assert cause in response.json()["detail"] and "secret" not in response.text
     assert [view["session_id"] for view in client.get("/sessions").json()["sessions"]] == ["a"]
@@ -209,7 +215,12 @@ def test_a_session_shows_its_recent_bins_and_can_be_deleted(client):
     client.post("/calibrate?session_id=a&force=true", json=calibration_body(day()[:600]))
     decoded = np.vstack([emg(client, part) for part in np.split(SPIKES, [300, 301, 399])])
     recent = client.get("/sessions/a?recent=500").json()["recent"]
-    assert recent == {"start": 272, "spikes": SPIKES[272:].tolist(), "emg": decoded[272:].tolist()}
+    assert recent == {
+        "start": 272,
+        "spikes": SPIKES[272:].tolist(),
+        "emg": decoded[272:].tolist(),
+        "true_emg": None,
+    }
     assert client.delete("/sessions/a").is_success
     gone = [client.get("/sessions/a"), client.post("/sessions/a/reset"), client.delete("/sessions/a")]
     assert [response.status_code for response in gone] == [404] * 3

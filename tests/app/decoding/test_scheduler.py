@@ -90,12 +90,14 @@ def test_a_slow_decoder_runs_off_the_loop_says_so_and_lets_live_bins_past_a_long
 def test_an_idle_session_holds_under_64_kb():
     layout = Layout(96, tuple(map(str, range(16))), 0.02)
     decoder = tiny_decoder("stream", layout=layout, sizes=StreamSizes())
-    pooled, spikes = decoder.uncalibrated, np.ones((256, 96), np.uint8)
-    Session(decoder).decode(spikes)
+    pooled, spikes = decoder.uncalibrated, np.ones((255, 96), np.uint8)
+    Session(decoder, uncalibrated=True).decode(spikes)
     tracemalloc.start()
-    served = Served("a", Session(decoder))
-    emg = served.session.decode(spikes)
-    served.remember(0, spikes, emg, decoded("a", served.session, 0, emg, 0), 0.0)
+    served = Served("a", Session(decoder, uncalibrated=True))
+    served.session.decode(spikes)
+    served.remember(255, spikes[:1], decoded("a", served.session, 255, served.session.step(spikes[:1]), 0), 0)
+    served.used_at -= 61
+    served.rest()
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     own_calibration = sum(part.nbytes for part in vars(pooled.readout).values()) + 6 * 96 * 4

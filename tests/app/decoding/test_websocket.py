@@ -48,7 +48,7 @@ def test_frames_go_on_from_http_and_equal_the_offline_output(rig):
 
 
 def test_errors_leave_the_socket_open_and_create_no_session(client):
-    with client.websocket_connect("/decode/stream?session_id=a") as socket:
+    with client.websocket_connect("/decode/stream?session_id=a&uncalibrated=true") as socket:
         socket.receive_json()
         bad = {
             b"abc": "bad_frame",
@@ -69,7 +69,7 @@ def test_errors_leave_the_socket_open_and_create_no_session(client):
 
 
 def test_gaps_and_changes_come_as_text_before_their_answer(client):
-    with client.websocket_connect("/decode/stream?session_id=a&on_gap=continue") as socket:
+    with client.websocket_connect("/decode/stream?session_id=a&uncalibrated=true&on_gap=continue") as socket:
         socket.receive_json()
         socket.send_bytes(frame(3, SPIKES[0]))
         assert read(socket)[0] == [{"type": "gap", "start": 3, "missed": 3}]
@@ -90,7 +90,7 @@ def test_a_backlog_is_refused_at_once(in_a_thread, client, monkeypatch):
     advance = runner.decoder.advance
     monkeypatch.setattr(runner.decoder, "advance", lambda *arguments: free.wait(30) and advance(*arguments))
     monkeypatch.setattr(runner, "step_s", 0.1)
-    with client.websocket_connect("/decode/stream?session_id=a") as socket:
+    with client.websocket_connect("/decode/stream?session_id=a&uncalibrated=true") as socket:
         socket.receive_json()
         for number in range(10):
             socket.send_bytes(frame(200 * number, SPIKES))
@@ -105,7 +105,7 @@ def test_an_error_frame_has_the_status_that_http_would_give(client, monkeypatch)
     async def down(session):
         raise UnavailableError("The database is down.", "store_unavailable")
 
-    with client.websocket_connect("/decode/stream?session_id=a") as socket:
+    with client.websocket_connect("/decode/stream?session_id=a&uncalibrated=true") as socket:
         socket.receive_json()
         monkeypatch.setattr(client.app.state.service.sessions.calibrations, "get", down)
         socket.send_bytes(frame(0, SPIKES[0]))

@@ -34,7 +34,7 @@ def thawed(tmp_path):
 def test_decoders_and_their_calibrations(thawed, kind):
     with in_process(thawed, decoder=kind if kind == "linear" else str(thawed / kind)) as client:
         for session, emg in EXPECTED["emg"][kind].items():
-            found = decoded(client, session, np.array(EXPECTED["spikes"]), reuse=True)
+            found = decoded(client, session, np.array(EXPECTED["spikes"]), reuse=True, uncalibrated=True)
             np.testing.assert_allclose(found, emg, atol=1e-4)
         assert client.get("/sessions/frozen").json()["calibration"]["bins"] == 800
 

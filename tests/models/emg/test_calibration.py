@@ -43,7 +43,7 @@ def test_with_one_penalty_the_readout_and_its_folds_are_scikit_learns_ridge(monk
     random = np.random.default_rng(0)
     features, prediction = random.normal(1, 2, (500, 6)), random.normal(size=(500, 2))
     emg = 3 * prediction + 0.2 * features[:, :2] + random.normal(size=(500, 2))
-    readout, unseen = ridge.fit_readout(features, prediction, emg, 0.05)
+    readout, unseen, _ = ridge.fit_ridge(features, prediction, emg, 0.05)
 
     def oracle(bins):
         scale = emg[bins].std(0) / prediction[bins].std(0)

@@ -1,0 +1,59 @@
+"""A session's last bins, in and out. Feedback is scored against them, and they are never written to disk."""
+
+import math
+import time
+
+import numpy as np
+
+from cortexserve.wire import limits
+
+# Feedback comes in pieces, so a piece's first bin is older than its last.
+SPARE_S = 2.0
+# So many bins before those that are learned from bring the decoder's state up to date.
+LEAD_BINS = 64
+
+
+class Trail:
+    """Bin number n is in row n modulo the length, which grows with need. One never decoded has NaN for EMG.
+
+    It holds the bins from `_first` to before `end`, up to `reach` of them and `LEAD_BINS` more.
+    """
+
+    __slots__ = ("_emg", "_first", "_spikes", "began_at", "end", "reach", "unbroken_from")
+
+    def __init__(self, start: int, width: int, muscles: int, bin_size_s: float) -> None:
+        self.reach = max(limits.REPEAT_BINS, math.ceil((limits.FEEDBACK_S + SPARE_S) / bin_size_s))
+        self._spikes, self._emg = np.zeros((1, width), np.uint8), np.zeros((1, muscles), np.float32)
+        self._first = self.end = self.unbroken_from = start
+        self.began_at = time.monotonic()
+
+    def add(self, start: int, spikes: np.ndarray, emg: np.ndarray) -> None:
+        length, end, most = len(self._emg), start + len(spikes), self.reach + LEAD_BINS
+        if length < most and end - self._first > length:
+            self.resize(length := min(most, max(end - self._first, 4 * length)))
+        if start != self.end:
+            self._emg[np.arange(max(self.end, start - length), start) % length] = np.nan
+            self.unbroken_from = start
+        self.end = end
+        if len(spikes) == 1:
+            self._spikes[start % length], self._emg[start % length] = spikes, emg
+        else:
+            rows = np.arange(max(start, end - length), end) % length
+            self._spikes[rows], self._emg[rows] = spikes[-length:], emg[-length:]
+
+    def between(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """The counts and the decoded EMG of these bins."""
+        numbers, length = np.arange(first, end), len(self._emg)
+        spikes, emg = self._spikes[numbers % length], self._emg[numbers % length]
+        emg[numbers < max(self._first, self.end - length)] = np.nan
+        return spikes, emg
+
+    def resize(self, length: int) -> None:
+        spikes, emg = self.between(self.end - length, self.end)
+        self._first = max(self._first, self.end - min(length, len(self._emg)))
+        self._spikes, self._emg = (np.roll(part, self.end % length, axis=0) for part in (spikes, emg))
+
+    def trim(self) -> None:
+        """Keep only the bins that a view shows, once it is too late for feedback."""
+        if len(self._emg) > limits.RECENT_BINS:
+            self.resize(limits.RECENT_BINS)
