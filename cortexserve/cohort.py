@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from cortexserve.connectomes.cohort import Cohort, Files
-from cortexserve.connectomes.formats.arrays import VARIABLES
-from cortexserve.connectomes.formats.columns import role_of
-from cortexserve.connectomes.phenotype import Phenotype, describe_mismatches, join_phenotype, read_phenotype
-from cortexserve.connectomes.reader import read_connectomes
+from cortexserve.connectomes.formats.arrays import ATLAS_VARIABLES, RENAMED, VARIABLES
+from cortexserve.connectomes.formats.columns import ROLES, columns_for
+from cortexserve.connectomes.phenotype import AS_TABLE, describe_mismatches
+from cortexserve.connectomes.reader import read_files
 from cortexserve.files import replacing
 
 __all__ = ["Cohort", "Files", "read_cohort", "read_files", "write_cohort"]
@@ -20,34 +20,20 @@ __all__ = ["Cohort", "Files", "read_cohort", "read_files", "write_cohort"]
 def read_cohort(
     paths: Path | str | Sequence[Path | str], phenotype: Path | str | None = None, **options: Any
 ) -> Cohort:
-    """The cohort in a cohort `.npz`, or in any files or folders that `read_connectomes` reads with `options`.
+    """The cohort in a cohort `.npz`, or in any files or folders that `read_files` reads with `options`.
 
     This is for training, where a subject must not be left out unnoticed: an unreadable file is an error, and
-    subjects and rows of `phenotype` that do not match are logged as a warning.
+    subjects and rows that do not match, or a table found among the scans, are logged as a warning.
     """
 
-    table, exclude = (read_phenotype(phenotype), [Path(phenotype)]) if phenotype else (None, [])
-    files = read_files(paths, table, strict=True, exclude=[*exclude, *options.pop("exclude", ())], **options)
-    for line in describe_mismatches(files):
-        logging.getLogger(__name__).warning(line)
+    files = read_files(paths, phenotype, strict=True, **options)
+    if (
+        files.rows_without_subject
+        or files.subjects_without_row
+        or (not phenotype and any(use.detail == AS_TABLE for use in files.account))
+    ):
+        logging.getLogger(__name__).warning("\n".join(describe_mismatches(files)))
     return files.cohort
-
-
-def read_files(
-    paths: Path | str | Sequence[Path | str], table: Phenotype | None = None, **options: Any
-) -> Files:
-    """`read_connectomes` with `options`, joined to a phenotype table, with all that was left out."""
-    cohort, failures = read_connectomes(paths, **options)
-    cohort, rows, subjects = join_phenotype(cohort, table) if table else (cohort, [], [])
-    cohort.ids = [_valid(name) for name in cohort.ids]
-    cohort.sites = [site and _valid(site) for site in cohort.sites]
-    unreadable = {_valid(str(path)): _valid(reason) for path, reason in failures}
-    return Files(cohort, unreadable, rows, [_valid(name) for name in subjects])
-
-
-def _valid(name: str) -> str:
-    """A file's name need not be valid Unicode, and then could be written nowhere."""
-    return name.encode(errors="replace").decode()
 
 
 def write_cohort(path: Path | str, cohort: Cohort) -> None:
@@ -61,14 +47,16 @@ def write_cohort(path: Path | str, cohort: Cohort) -> None:
         "n_timepoints": cohort.n_timepoints,
         "mean_fd": cohort.mean_fd,
     }
+    if atlas := cohort.named_atlas:
+        parts = zip(ATLAS_VARIABLES, (atlas.parcels, atlas.networks, atlas.centroids), strict=True)
+        arrays |= {name: np.array(part) for name, part in parts if part is not None}
     for name, column in cohort.phenotype.items():
         # Under its own name such a column would be read back as something else, or be an option of `savez`.
-        taken = name in (*VARIABLES, "file", "allow_pickle") or role_of(name) not in (
-            None,
-            "age",
-            "sex",
-            "session",
+        taken = (
+            name.startswith(RENAMED)
+            or name in (*VARIABLES, *ATLAS_VARIABLES, "file", "allow_pickle")
+            or any(columns_for(role, [name]) for role in ROLES.keys() - {"age", "sex", "session"})
         )
-        arrays[f"phenotype_{name}" if taken else name] = column
+        arrays[RENAMED + name if taken else name] = column
     with replacing(Path(path)) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)

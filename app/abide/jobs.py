@@ -53,7 +53,7 @@ def embed(model: ConnectomeModel, job: Job[Subjects], *, npy_if: dict[bool, bool
         _pick(wire.EmbeddedSubject, one, read_as=read_as, qc=_pick(wire.Qc, one))
         for one, read_as in zip(results, cohort.read_as, strict=True)
     ]
-    return json_response(_pick(wire.EmbedAnswer, _overview(model, results), subjects=subjects))
+    return json_response(_pick(wire.EmbedAnswer, _overview(model, job, results), subjects=subjects))
 
 
 def qc(model: ConnectomeModel, job: Job[QcRequest]) -> Response:
@@ -72,7 +72,7 @@ def qc(model: ConnectomeModel, job: Job[QcRequest]) -> Response:
     effect = motion_effect(cohort) if np.isfinite(cohort.mean_fd).any() else None
     motion = _pick(wire.Motion, effect) if effect else None
     whole = {"duplicates": duplicates, "site_findings": findings, "motion": motion}
-    return json_response(_pick(wire.QcAnswer, _overview(model, results), subjects=subjects, **whole))
+    return json_response(_pick(wire.QcAnswer, _overview(model, job, results), subjects=subjects, **whole))
 
 
 def top_edges(model: ConnectomeModel, job: Job[ExplainRequest]) -> Response:
@@ -85,7 +85,9 @@ def top_edges(model: ConnectomeModel, job: Job[ExplainRequest]) -> Response:
         cohort = cohort.take([cause is None for cause in causes])
     found = explain(model, cohort, sites, job.options.top, job.options.steps)
     counts = {"flagged": _flagged(results), "withheld": dict(Counter(filter(None, causes)))}
-    return json_response(_pick(wire.ExplainAnswer, found, model=model.name, notice=NOTICE, **counts))
+    return json_response(
+        _pick(wire.ExplainAnswer, found, model=model.name, notice=NOTICE, **counts, **_account(job))
+    )
 
 
 def cluster(model: ConnectomeModel, job: Job[ClusterRequest]) -> Response:
@@ -111,7 +113,15 @@ def cluster(model: ConnectomeModel, job: Job[ClusterRequest]) -> Response:
         members[row].cluster, members[row].coordinates = label, place
     sizes = np.bincount(found.labels)
     return json_response(
-        _pick(wire.ClusterAnswer, found, model=model.name, notice=NOTICE, sizes=sizes, subjects=members)
+        _pick(
+            wire.ClusterAnswer,
+            found,
+            model=model.name,
+            notice=NOTICE,
+            sizes=sizes,
+            subjects=members,
+            **_account(job),
+        )
     )
 
 
@@ -120,7 +130,9 @@ def new_site(model: ConnectomeModel, job: Job[SiteRequest]) -> tuple[wire.SiteAn
     cohort = job.files.cohort
     name, site = _site_name(cohort), estimate_site(model, cohort, _controls(job.options, cohort))
     subjects, broken = int(site["subjects"][0]), np.flatnonzero(~usable(cohort, model.atlas)).tolist()
-    answer = wire.SiteAnswer(model.name, NOTICE, name, subjects, broken, site["shrinkage"].tolist(), False)
+    answer = wire.SiteAnswer(
+        model.name, NOTICE, name, subjects, broken, site["shrinkage"].tolist(), False, **_account(job)
+    )
     data = safetensors.numpy.save({key: array.copy(order="C") for key, array in site.items()})
     return answer, data, job.options.replace
 
@@ -157,6 +169,8 @@ def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
         unreadable=[{"file": name, "reason": reason} for name, reason in files.unreadable.items()],
         rows_without_subject=files.rows_without_subject,
         subjects_without_row=files.subjects_without_row,
+        files=cohort.files,
+        **_account(job),
         vectors=cohort.vectors.astype(float).round(DECIMALS),  # type: ignore[arg-type]
     )
     response = json_response(answer)
@@ -193,9 +207,15 @@ def _controls(body: SiteRequest, cohort: Cohort) -> np.ndarray | None:
     return None
 
 
-def _overview(model: ConnectomeModel, results: list[Assessment]) -> wire.Assessments:
+def _overview(model: ConnectomeModel, job: Job[Any], results: list[Assessment]) -> wire.Assessments:
     target = model.target.describe() if model.scored else None
-    return wire.Assessments(model.name, NOTICE, target, **describe_flags([one.flags for one in results]))
+    return wire.Assessments(
+        model.name, NOTICE, target, **_account(job), **describe_flags([one.flags for one in results])
+    )
+
+
+def _account(job: Job[Any]) -> dict[str, Any]:
+    return {"account": job.files.account, "columns": job.files.columns}
 
 
 def _flagged(results: list[Assessment]) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """In a worker: a request's body, whether JSON, .npy or files, as its options and one cohort."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +52,11 @@ def read_request(sent: Sent, atlas: Atlas) -> tuple[Any, Files, bool]:
         check_count(len(files.cohort), sent.most)
         if kind is None:
             return options, files, False
-        body, cohort = kind(**vars(options)), files.cohort
-    elif kind is None:
+        body = kind(**vars(options))
+        return body, replace(files, cohort=_with_facts(files.cohort, body)), False
+    if kind is None:
         raise InputError("Send multipart/form-data with one or more files in the field `files`.")
-    elif is_npy(data):
+    if is_npy(data):
         body = kind(**sent.query)
         cohort = _from_npy(unpack_npy(data), body, atlas, sent.most)
     else:

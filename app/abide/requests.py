@@ -55,6 +55,9 @@ class ReadOptions(BaseModel):
 
     values: Values | None = None
     order: Order = "auto"
+    select: Each[Id] = Field([], description="For files: read only those with these entities, as desc=simple")
+    id_column: Id | None = Field(None, description="The table's column of ids")
+    site_column: Id | None = Field(None, description="The table's column of sites")
     tr: float | None = Field(None, description="For images: seconds between volumes")
     confounds: bool = Field(True, description="For images: regress the confounds sent with them")
 
@@ -115,6 +118,9 @@ class Subjects(SubjectOptions, Body):
     unreadable: Each[dict[str, str]] | None = None
     rows_without_subject: Each[str] | None = None
     subjects_without_row: Each[str] | None = None
+    files: Each[Each[str]] | None = None
+    account: Each[dict[str, str]] | None = None
+    columns: dict[str, str] | None = None
 
 
 class QcRequest(Subjects, QcOptions):

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -16,7 +17,7 @@ from app.abide.folders import no_room
 from app.abide.requests import ReadOptions
 from cortexserve.atlas import Atlas
 from cortexserve.cohort import Files, read_files
-from cortexserve.connectomes.discovery import TABLES, extension
+from cortexserve.connectomes.discovery.filenames import TABLES, extension
 from cortexserve.connectomes.formats.images import load_parcel_image
 from cortexserve.connectomes.phenotype import read_phenotype
 from cortexserve.errors import CortexServeError, InputError, LimitError, as_parameter
@@ -32,7 +33,7 @@ class Upload:
     files: list[UploadFile]
     phenotype: UploadFile | None
     atlas_image: UploadFile | None
-    fields: dict[str, str]
+    fields: dict[str, Any]
 
 
 def parse_form(content_type: str, body: bytes) -> Upload:
@@ -54,14 +55,14 @@ def parse_form(content_type: str, body: bytes) -> Upload:
             raise LimitError(f"A request holds at most {limits.UPLOAD_FILES:,} files: split it.") from None
         raise InputError(f"The form cannot be read. {error.message} {remedy}") from None
     files: dict[str, list[UploadFile]] = {name: [] for name in FILE_FIELDS}
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in form.multi_items():
         if not (value if isinstance(value, str) else value.filename or value.size):
             continue
         if isinstance(value, str) == (name in files):
             raise InputError(f"Files go in the fields {', '.join(FILE_FIELDS)}, and nothing else does.")
         if isinstance(value, str):
-            fields[name] = value
+            fields[name] = [*fields.get(name, ()), value] if name == "select" else value
         else:
             files[name].append(value)
     scans, tables, atlases = files.values()
@@ -81,14 +82,15 @@ def read_upload(upload: Upload, folder: Path, atlas: Atlas, options: ReadOptions
 
 def _read(upload: Upload, scratch: Path, atlas: Atlas, options: ReadOptions, strict: bool) -> Files:
     paths = [_save(file, scratch, "upload", number) for number, file in enumerate(upload.files, 1)]
-    names = {path: "/".join(path.relative_to(scratch).parts[1:]) for path in paths}
     labels = {path.name: f"File {number}" for number, path in reversed(list(enumerate(paths, 1)))}
     try:
         table = atlas_image = None
         if upload.phenotype:
             path = _save(upload.phenotype, scratch, "phenotype", 1)
             labels.setdefault(path.name, "The phenotype table")
-            table = read_phenotype(path, limits.PHENOTYPE_BYTES)
+            table = read_phenotype(
+                path, limits.PHENOTYPE_BYTES, id_column=options.id_column, site_column=options.site_column
+            )
         if upload.atlas_image:
             _check_atlas(atlas_image := _save(upload.atlas_image, scratch, "atlas", 1))
         files = read_files(
@@ -105,7 +107,7 @@ def _read(upload: Upload, scratch: Path, atlas: Atlas, options: ReadOptions, str
         # A refusal may reach a proxy's log, so it holds neither a file's name nor anything from inside one.
         error.quote = ""
         raise error.at(*(labels.get(place, place) for place in error.places)) from None
-    files.unreadable = {names[Path(path)]: reason for path, reason in files.unreadable.items()}
+    files.rename(lambda file: "/".join(Path(file).relative_to(scratch).parts[1:]))
     return files
 
 

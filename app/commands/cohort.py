@@ -2,14 +2,15 @@
 
 import json
 import sys
-from argparse import BooleanOptionalAction, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cortexserve.commandline import Parser, between, progress_bar
-from cortexserve.errors import InputError, as_flag
+from cortexserve.connectomes.options import add_reading_options, reading_options
+from cortexserve.errors import InputError
 from cortexserve.files import replacing
 
 if TYPE_CHECKING:
@@ -34,16 +35,7 @@ def add_options(parser: Parser) -> None:
         choices=("all", "controls", "none"),
         help="whom site offsets are estimated from: all by default; none needs a checkpoint",
     )
-    add("--values", help="r or z, where the files do not show it")
-    add("--order", default="auto", help="auto (default), upper, lower, upper-17 or lower-17")
-    add("--atlas-image", type=Path, metavar="NIFTI", help="for images; by default nilearn downloads one")
-    add("--tr", type=float, metavar="SECONDS", help="for images: the time between volumes")
-    add(
-        "--confounds",
-        action=BooleanOptionalAction,
-        default=True,
-        help="for images: regress those beside them",
-    )
+    add_reading_options(add)
     add("--seed", type=between(0, 2**32 - 1), default=0)
     parser.add_device()
     parser.add_flag("--overwrite", "replace earlier results in --out")
@@ -54,7 +46,7 @@ def run(options: Namespace) -> None:
     import msgspec
 
     from cortexserve.cohort import read_files
-    from cortexserve.connectomes.phenotype import describe_mismatches, read_phenotype
+    from cortexserve.connectomes.phenotype import describe_mismatches
     from models.connectome import analyse, load_connectome_model
     from models.connectome.analysis.tables import TABLES
 
@@ -62,7 +54,6 @@ def run(options: Namespace) -> None:
     outputs = [out / name for name in (*(f"{table}.tsv" for table in TABLES), SUMMARY, REPORT)]
     tables = [phenotype] if phenotype else []
     _check_outputs(outputs, [*files, *tables], overwrite)
-    table = read_phenotype(phenotype) if phenotype else None
     model = load_connectome_model(options.checkpoint, options.device) if options.checkpoint else None
 
     with progress_bar() as bar:
@@ -76,13 +67,10 @@ def run(options: Namespace) -> None:
 
         inputs = read_files(
             files,
-            table,
-            **{
-                name: getattr(options, name) for name in ("values", "order", "tr", "confounds", "atlas_image")
-            },
+            phenotype,
+            **reading_options(options),
             atlas=model.atlas if model else None,
-            exclude=[*tables, *outputs],
-            spell=as_flag,
+            exclude=outputs,
             progress=lambda done, total: progress("Reading", done, total),
         )
         results = analyse(inputs, model, offsets=options.offsets, seed=options.seed, progress=progress)

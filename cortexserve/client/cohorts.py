@@ -14,9 +14,10 @@ from cortexserve.atlas import atlas_for
 from cortexserve.cohort import Cohort, write_cohort
 from cortexserve.connectomes.conventions import standardise
 from cortexserve.connectomes.discovery import find_scans
+from cortexserve.connectomes.discovery.choices import Selection
 from cortexserve.errors import InputError, LimitError
 from cortexserve.wire import limits
-from cortexserve.wire.connectomes import Order, Values
+from cortexserve.wire.connectomes import FileUse, Order, Values
 
 # The rest of a body is room for what is known about the subjects.
 UPLOAD_BYTES = limits.BINARY_BYTES - 16 * limits.MIB
@@ -111,20 +112,32 @@ def pack_cohort(cohort: Cohort) -> Part:
         return "files", (path.name, path.read_bytes())
 
 
-def pack_files(paths: Sequence[Path], others: dict[str, Path]) -> list[Part]:
-    """The connectome files under `paths` with their companions, and no others; then `others`, by field."""
+def pack_files(
+    paths: Sequence[Path], others: dict[str, Path], selection: Selection
+) -> tuple[list[Part], dict[str, str], list[FileUse]]:
+    """The files under `paths` that the reader needs, and then `others`, by field.
+
+    With them come the path of each name that is sent, and the account of the files that are not.
+    """
     try:
-        runs = [run for scan in find_scans(list(paths), list(others.values())) for run in scan.runs]
-        files = dict.fromkeys(
-            path.absolute() for run in runs for path in (run.path, *run.companions.values())
-        )
+        found = find_scans(paths, list(others.values()), selection)
+        runs = [run for scan in found.scans for run in scan.runs]
+        files = dict.fromkeys(path for run in runs for path in (run.name.path, *run.companions.values()))
         if not files:
             raise InputError("No connectome files were found there.")
         if sum(path.stat().st_size for path in (*files, *others.values())) > UPLOAD_BYTES:
             raise LimitError("These files are too large to upload.")
         # The reader takes a file's subject from its folders too, where its name does not tell.
-        root = Path(os.path.commonpath([path.parent for path in files])).parent
-        parts = [("files", (path.relative_to(root).as_posix(), path.read_bytes())) for path in files]
-        return parts + [(field, (path.name, path.read_bytes())) for field, path in others.items()]
+        root = Path(os.path.commonpath([path.parent.resolve() for path in files])).parent
+        sent = [
+            ("files", (path.parent.resolve() / path.name).relative_to(root).as_posix(), path)
+            for path in files
+        ]
+        sent += [(field, path.name, path) for field, path in others.items()]
+        parts = [(field, (name, path.read_bytes())) for field, name, path in sent]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.", "unreadable_file") from error
+    unsent = [
+        FileUse(str(path), "passed_over", "", why) for path, why in found.passed.items() if path not in files
+    ]
+    return parts, {name: str(path) for _, name, path in sent}, unsent

@@ -15,6 +15,7 @@ from cortexserve.client.answers import Clusters, Embedded, Quality
 from cortexserve.client.cohorts import Subjects, as_cohort, pack_cohort, pack_files, request_size
 from cortexserve.client.transport import Transport, parse
 from cortexserve.cohort import Cohort, Files
+from cortexserve.connectomes.discovery.choices import Choices, Selection
 from cortexserve.errors import InputError, LimitError
 from cortexserve.wire import limits
 from cortexserve.wire.connectomes import (
@@ -135,6 +136,9 @@ class ConnectomeRoutes:
         *,
         phenotype: Path | str | None = None,
         atlas_image: Path | str | None = None,
+        select: Choices | None = None,
+        id_column: str | None = None,
+        site_column: str | None = None,
         values: Values | None = None,
         order: Order = "auto",
         tr: float | None = None,
@@ -143,9 +147,15 @@ class ConnectomeRoutes:
         """Have the service read files or folders. What it leaves out is listed, and logged as a warning."""
         given = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
         others = {"phenotype": phenotype, "atlas_image": atlas_image}
+        selection = Selection(select)
+        # Only the chosen files are sent, so the service need only know which values to keep apart.
+        apart = ",".join(f"{key}={value}" for key in selection.apart for value in selection[key]) or None
         form = _form(values=values, order=order, tr=tr, confounds=confounds)
+        form |= _form(select=apart, id_column=id_column, site_column=site_column)
         try:
-            files = pack_files(given, {field: Path(path) for field, path in others.items() if path})
+            files, paths_of, unsent = pack_files(
+                given, {field: Path(path) for field, path in others.items() if path}, selection
+            )
             answer = self._transport.json("POST", "/abide/read", kind=ReadAnswer, data=form, files=files)
         except LimitError as error:
             remedy = (
@@ -157,7 +167,16 @@ class ConnectomeRoutes:
             **{name: value for name, value in vars(answer).items() if name in Cohort.__annotations__}
         )
         unreadable = {entry["file"]: entry["reason"] for entry in answer.unreadable}
-        found = Files(cohort, unreadable, answer.rows_without_subject, answer.subjects_without_row)
+        found = Files(
+            cohort,
+            unreadable,
+            answer.rows_without_subject,
+            answer.subjects_without_row,
+            answer.account,
+            answer.columns,
+        )
+        found.rename(lambda name: paths_of.get(name, name))
+        found.account += unsent
         for name in ("unreadable", "rows_without_subject", "subjects_without_row"):
             if entries := getattr(found, name):
                 logger.warning("The result of read() lists %d under `%s`.", len(entries), name)

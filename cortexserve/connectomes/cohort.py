@@ -1,7 +1,7 @@
 """A cohort: connectomes in one convention, with what is known about each scan."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,6 +101,13 @@ class Files:
     subjects_without_row: list[str] = field(default_factory=list)
     account: list[FileUse] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)
+
+    def rename(self, new: Callable[[str], str]) -> None:
+        """Call every file by another name."""
+        self.unreadable = {new(file): reason for file, reason in self.unreadable.items()}
+        self.cohort.files = [list(map(new, files)) for files in self.cohort.files]
+        for use in self.account:
+            use.file = new(use.file)
 
 
 def concatenate(cohorts: Sequence[Cohort]) -> Cohort:

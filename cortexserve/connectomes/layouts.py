@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -20,12 +21,30 @@ FEWEST_PARCELS = 4
 LONGEST_SCAN = 4000  # In time points. Only used to tell a column of edges from a time series.
 
 
-def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | None, order: str) -> Cohort:
-    """The subjects in one file. `name` is the id of a lone subject. Without `atlas`, the size decides."""
+def to_cohort(
+    content: Content, name: str, atlas: Atlas | None, values: str | None, order: str, named: Mapping[str, str]
+) -> tuple[Cohort, dict[str, str]]:
+    """The subjects in one file, and the columns that gave their facts. `name` is the id of a lone subject.
+
+    Without `atlas`, the labels or the size decide. `named` has the columns that the user named, by role.
+    """
     content = _stacked(content, atlas)
+    if content.lists_subjects and content.kind == "timeseries":
+        raise InputError("Its rows are subjects, but their values are no connectomes.", "wrong_shape")
     if len(content.array) > MOST_SUBJECTS:
         raise LimitError(f"The file has over {MOST_SUBJECTS:,} subjects. Split it into smaller files.")
-    atlas = atlas or _atlas_of(content)
+    if atlas is None:
+        atlas = _atlas_of(content)
+    elif not names.has_names(atlas) and content.columns and len(content.columns) == atlas.n_parcels:
+        own = names.atlas_of(tuple(content.columns))  # So that files in different orders are noticed.
+        atlas = own if names.has_names(own) and own.n_parcels == atlas.n_parcels else atlas
+    elif (
+        content.atlas
+        and names.has_names(content.atlas)
+        and names.has_names(atlas)
+        and content.atlas.parcels != atlas.parcels
+    ):
+        raise InputError("Its parcels, or their order, are of another atlas. Use one.", "wrong_atlas")
     array, note = content.array, ""
     if content.columns and len(content.columns) != array.shape[-1]:
         raise InputError("There must be one name for each column.", "wrong_shape")
@@ -38,12 +57,14 @@ def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | No
         array = _by_parcel_names(content, placement, atlas)
         if placement.by_name:
             order, note = "upper", "; placed by parcel names"
-            if extra := len(content.columns) - len(placement.columns):
-                note += f", leaving out {extra} other regions"
+        if extra := len(content.columns) - len(placement.columns):
+            note = f"{note or '; placed by parcel numbers'}, leaving out {extra} other regions"
 
     count = len(array)
     facts = _facts_for(content.facts, count)
-    ids = next((facts.pop(key) for key in columns_for("id", list(facts))), content.ids)
+    key = next(iter(columns_for("id", facts, named)), "")
+    used = {"id": key} if key and (role_of(key) or "id" in named) else {}
+    ids = facts.pop(used["id"]) if used else content.ids
     ids = ids or ([name] if count == 1 else [f"{name}#{number}" for number in range(1, count + 1)])
     subjects: dict = {str(content.kind): array}
     try:
@@ -53,7 +74,10 @@ def to_cohort(content: Content, name: str, atlas: Atlas | None, values: str | No
     except InputError as error:
         raise (error if count > 1 else error.at()) from None  # A lone subject needs no number.
     cohort.read_as = [text + note for text in cohort.read_as]
-    return with_facts(cohort, interpret(facts, count), np.arange(count)) if facts else cohort
+    if not facts:
+        return cohort, used
+    known = interpret(facts, ids, named)
+    return with_facts(cohort, known, np.arange(count)), used | known.columns
 
 
 def _facts_for(lists: dict[str, list[str]], count: int) -> dict[str, list[str]]:
@@ -203,11 +227,8 @@ def _fits_schaefer(series: np.ndarray) -> bool:
 
 def _atlas_of(content: Content) -> Atlas:
     width = content.array.shape[-1]
-    if content.columns and content.kind != "vectors":
-        numbers = names.numbers_of(content.columns)
-        dropped_some = numbers is not None and 80 <= len(numbers) < max(numbers) <= 100
-        if dropped_some or names.is_schaefer100(content.columns):
-            return schaefer100()
+    if content.atlas:
+        return content.atlas
     count: int | None = width
     if content.kind == "vectors":
         count = 100 if width == math.comb(101, 2) else triangle_side(width)
@@ -218,7 +239,11 @@ def _atlas_of(content: Content) -> Atlas:
         )
     if count > MOST_PARCELS:
         raise LimitError(f"There are {count:,} parcels, and at most {MOST_PARCELS:,} are read.")
-    return atlas_for(count)
+    return (
+        names.atlas_of(tuple(content.columns))
+        if content.columns and content.kind != "vectors"
+        else atlas_for(count)
+    )
 
 
 def _by_edge_names(vectors: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
@@ -238,7 +263,12 @@ def _by_parcel_names(content: Content, placement: names.Placement, atlas: Atlas)
     if array.shape[1] != array.shape[2]:
         raise InputError("The matrix must have as many rows as columns.", "wrong_shape")
     rows = placement
-    if content.rows and placement.by_name and names.is_schaefer100(content.rows):
+    if (
+        content.rows
+        and placement.by_name
+        and not names.numbers_of(content.rows)
+        and (atlas.name != SCHAEFER or names.is_schaefer100(content.rows))
+    ):
         rows = names.place_parcels(tuple(content.rows), atlas) or placement
         if set(rows.parcels) != set(placement.parcels):
             raise InputError("The rows and the columns do not name the same parcels.", "wrong_shape")

@@ -1,96 +1,33 @@
-"""Reading a phenotype table, and joining it to a cohort."""
+"""Joining phenotype tables to a cohort."""
 
 import dataclasses
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cortexserve.connectomes.cohort import Cohort, Files
-from cortexserve.connectomes.formats.cells import SUMMARY_ROWS, read_rows
-from cortexserve.connectomes.formats.columns import Facts, columns_for, interpret, plain, role_of
-from cortexserve.errors import CortexServeError, InputError
+from cortexserve.connectomes.formats.columns import (
+    Facts,
+    examples,
+)
+from cortexserve.connectomes.formats.subjects import Phenotype, read_phenotype
+from cortexserve.errors import InputError
 
-MOST_BYTES = 256 * 2**20
+__all__ = ["Phenotype", "describe_mismatches", "join_phenotype", "read_phenotype"]
+
+AS_TABLE = "The phenotype table."
 SUBJECT_PREFIX = re.compile(r"^(?:subject|subj|sub|participant)[-_ ]?(?=.)")
 NUMBERED_SUBJECT = re.compile(r"(?<![a-z0-9])(?:subject|subj|sub|participant)[-_ ]?(\d+)(?![a-z0-9])")
-
-
-@dataclass
-class Phenotype:
-    """A table's rows: their ids (None without an id column), other names for them, and their facts."""
-
-    ids: list[str] | None
-    file_ids: list[str]
-    sessions: list[str]
-    facts: Facts
 
 
 class Joined(NamedTuple):
     cohort: Cohort
     rows_without_subject: list[str]
     subjects_without_row: list[str]
-
-
-def read_phenotype(path: Path | str, limit: int = MOST_BYTES) -> Phenotype:
-    """A CSV, TSV or xlsx table with one row for each subject, or for each session."""
-    path = Path(path)
-    try:
-        return phenotype_from(_read_columns(path, limit))
-    except CortexServeError as error:
-        raise error.within(path.name) from error
-
-
-def phenotype_from(columns: Mapping[str, Sequence[str]]) -> Phenotype:
-    """The same from columns of text."""
-    names, count = list(columns), len(next(iter(columns.values())))
-    id_columns, session_columns = columns_for("id", names), columns_for("session", names)[:1]
-    file_columns = [name for name in id_columns if plain(name) == "fileid"]
-    # pandas and R write row numbers under these names.
-    unused = {*id_columns, *session_columns, *(n for n in names if re.fullmatch(r"X|i|Unnamed: \d+", n))}
-    return Phenotype(
-        list(columns[id_columns[0]]) if id_columns else None,
-        list(columns[file_columns[0]]) if file_columns else [],
-        list(columns[session_columns[0]]) if session_columns else [],
-        interpret({name: cells for name, cells in columns.items() if name not in unused}, count),
-    )
-
-
-def _read_columns(path: Path, limit: int) -> dict[str, list[str]]:
-    if path.suffix.lower() in (".xls", ".ods", ".numbers", ".sav"):
-        raise InputError("This format is not read. Save the table as .xlsx or CSV.", "unreadable_file")
-    rows = [(number, [cell.strip() for cell in cells]) for number, cells in read_rows(path, limit)]
-    # A title may stand above the header, which is the row that names the most columns we know.
-    known = [len({role_of(cell) for cell in cells} - {None}) for _, cells in rows[:30]]
-    if not any(known) or known.index(max(known)) == len(rows) - 1:
-        raise InputError(
-            "The table needs a header with a column such as participant_id or SUB_ID, then its rows."
-        )
-    start = known.index(max(known))
-    header = [name.lstrip("# ") for name in rows[start][1]]
-    body = [(number, cells) for number, cells in rows[start + 1 :] if cells != rows[start][1]]
-    body = [(number, cells) for number, cells in body if cells[0].lower() not in SUMMARY_ROWS]
-    if not body:
-        raise InputError("The table has a header but no rows.")
-    if all(len(cells) == len(header) + 1 for _, cells in body) and any(cells[-1] for _, cells in body):
-        header = ["", *header]  # R leaves out the name of the first column.
-    for number, cells in body:
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"Line {number} has more cells than the header. Put quotes around text with a comma."
-            )
-    if len(header) * len(body) > limit // 8:
-        raise InputError("The table has too many cells. Leave out the columns that you do not need.")
-    columns: dict[str, list[str]] = {}
-    for place, name in enumerate(header):
-        cells = [row[place] if place < len(row) else "" for _, row in body]
-        if name and columns.setdefault(name, cells) != cells:
-            raise InputError(f"Two different columns are named {name[:40]}. Rename or remove one.")
-    return columns
 
 
 def subject_key(name: str) -> str:
@@ -118,52 +55,115 @@ def join_phenotype(cohort: Cohort, table: Phenotype) -> Joined:
     What the table knows replaces what the cohort held, except a scan's own length and motion.
     Scans that match one row take that row's id, so that cross-validation keeps them together.
     """
+    files = join_tables(cohort, [table], must_match=True)[0]
+    return Joined(files.cohort, files.rows_without_subject, files.subjects_without_row)
+
+
+def join_tables(cohort: Cohort, tables: Sequence[Phenotype], must_match: bool) -> tuple[Files, list[Path]]:
+    """The same for any number of tables, and the paths of those that match a scan."""
+    files, used, ids = Files(cohort), [], list(cohort.ids)
+    stated = None
+    matched = np.zeros(len(cohort), bool)
+    for table in tables:
+        column, rows = _match(cohort, table, _scope(cohort, table, tables), must_match)
+        if (rows < 0).all():
+            continue
+        if len(tables) > 1:
+            stated = _agreeing(stated or Cohort(cohort.ids, cohort.vectors), table, rows)
+        files.cohort = with_facts(files.cohort, table.facts, rows)
+        files.columns |= ({"id": column} if column else {}) | table.facts.columns
+        used += [table.path] if table.path else []
+        matched |= rows >= 0
+        if column:
+            own = table.id_columns[column]
+            spellings = defaultdict(set)
+            for scan in np.flatnonzero(rows >= 0):
+                spellings[subject_key(own[rows[scan]])].add(cohort.ids[scan])
+            for scan in np.flatnonzero(rows >= 0):
+                if len(spellings[subject_key(own[rows[scan]])]) > 1:
+                    ids[scan] = own[rows[scan]]
+            files.rows_without_subject += dict.fromkeys(
+                n for n in own if n and subject_key(n) not in spellings
+            )
+    if matched.any():
+        files.cohort.ids = ids
+        files.subjects_without_row = list(dict.fromkeys(np.array(cohort.ids, object)[~matched]))
+    return files, used
+
+
+def _scope(cohort: Cohort, table: Phenotype, tables: Sequence[Phenotype]) -> list[bool]:
+    """Among several tables, one with scans under its folder is about those: two studies may share ids."""
+    if len(tables) > 1 and table.path:
+        under = [Path(files[0]).is_relative_to(table.path.parent) for files in cohort.files]
+        if any(under):
+            return under
+    return [True] * len(cohort)
+
+
+def _agreeing(stated: Cohort, table: Phenotype, rows: np.ndarray) -> Cohort:
+    """`stated` with one more table's facts, which must not change any."""
+    joined = with_facts(stated, table.facts, rows)
+    before, after = _known(stated), _known(joined)
+    for name, column in before.items():
+        for subject, old, new in zip(stated.ids, column, after[name], strict=True):
+            if old != new and old == old and old not in (None, ""):
+                raise InputError(
+                    "The tables among the scans disagree. Name the one to use with",
+                    "ambiguous_phenotype",
+                    option="phenotype",
+                    value="TABLE",
+                    quote=f"For {subject[:60]}, {name[:40]} is {old} in one and {new} in {table.path}.",
+                )
+    return joined
+
+
+def _known(cohort: Cohort) -> dict[str, Any]:
+    return {"diagnosis": cohort.labels, "site": cohort.sites, **cohort.phenotype}
+
+
+def _match(cohort: Cohort, table: Phenotype, scope: list[bool], must_match: bool) -> tuple[str, np.ndarray]:
+    """The first id column that matches any scan, and each scan's row in it, or -1."""
     if table.ids is None:
         if len(table.facts.labels) != len(cohort) or not all(map(_is_numbered_row, cohort.ids)):
-            raise InputError("The phenotype table has no id column. Name it participant_id or SUB_ID.")
-        return Joined(with_facts(cohort, table.facts, np.arange(len(cohort))), [], [])
-    index: dict[str, list[int]] = defaultdict(list)
-    for names in (table.ids, table.file_ids):
-        for row, name in enumerate(names):
-            if name and name != "no_filename" and row not in index[subject_key(name)]:
-                index[subject_key(name)].append(row)
+            raise InputError(
+                "The phenotype table has no id column. Name it with", option="id_column", value="NAME"
+            )
+        return "", np.arange(len(cohort))
     sessions = cohort.phenotype.get("session", np.full(len(cohort), ""))
-    rows = np.array(
-        [_row_of(name, str(ses), table, index) for name, ses in zip(cohort.ids, sessions, strict=True)]
-    )
-    if (rows < 0).all():
+    for column, ids in table.id_columns.items():
+        index: dict[str, list[int]] = defaultdict(list)
+        for row, name in enumerate(ids):
+            if name:
+                index[subject_key(name)].append(row)
+        scans = zip(cohort.ids, sessions, scope, strict=True)
+        rows = np.array(
+            [_row_of(name, str(ses), table, ids, index) if is_in else -1 for name, ses, is_in in scans]
+        )
+        if (rows >= 0).any():
+            return column, rows
+    if must_match:
         raise InputError(
-            "No row of the phenotype table matches a subject. Name the files and the rows alike.",
+            "No row of the phenotype table matches a subject. Name them alike, or choose the ids with",
             "no_match",
+            option="id_column",
+            value="NAME",
             quote=f"Its ids are like {table.ids[0][:40]!r}, and the subjects' like {cohort.ids[0][:60]!r}.",
         )
-    subjects = [subject_key(table.ids[row]) if row >= 0 else None for row in rows]
-    spellings = defaultdict(set)
-    for subject, name in zip(subjects, cohort.ids, strict=True):
-        spellings[subject].add(name)
-    joined = with_facts(cohort, table.facts, rows)
-    joined.ids = [
-        table.ids[row] if subject and len(spellings[subject]) > 1 else name
-        for row, subject, name in zip(rows, subjects, cohort.ids, strict=True)
-    ]
-    return Joined(
-        joined,
-        list(dict.fromkeys(name for name in table.ids if name and subject_key(name) not in spellings)),
-        list(dict.fromkeys(name for name, row in zip(cohort.ids, rows, strict=True) if row < 0)),
-    )
+    return "", rows
 
 
-def describe_mismatches(joined: Joined | Files, most: int = 20) -> list[str]:
-    """A line for each kind of mismatch that there is, with up to `most` of its ids."""
-    kinds = {
-        "Phenotype rows that match no subject": joined.rows_without_subject,
-        "Subjects with no phenotype row": joined.subjects_without_row,
+def describe_mismatches(files: Files, most: int = 20) -> list[str]:
+    """Lines on the files, the columns used, and each kind of mismatch with `most` of its ids."""
+    counts = Counter(use.status.replace("_", " ") for use in files.account)
+    rows, subjects = files.rows_without_subject, files.subjects_without_row
+    listed = {
+        "Files": [f"{count:,} {status}" for status, count in counts.items()],
+        "Phenotype table": [use.file for use in files.account if use.detail == AS_TABLE],
+        "Columns used": [f"{name} as {role}" for role, name in files.columns.items()],
+        f"Phenotype rows that match no subject ({len(rows):,})": rows,
+        f"Subjects with no phenotype row ({len(subjects):,})": subjects,
     }
-    return [
-        f"{kind} ({len(ids):,}): {', '.join(ids[:most])}{', ...' * (len(ids) > most)}"
-        for kind, ids in kinds.items()
-        if ids
-    ]
+    return [f"{kind}: {examples(items, most)}" for kind, items in listed.items() if items]
 
 
 def _is_numbered_row(name: str) -> bool:
@@ -171,15 +171,14 @@ def _is_numbered_row(name: str) -> bool:
     return re.search(r"#\d+$", name) is not None
 
 
-def _row_of(name: str, session: str, table: Phenotype, index: Mapping[str, list[int]]) -> int:
-    assert table.ids is not None
+def _row_of(name: str, session: str, table: Phenotype, ids: list[str], index: Mapping[str, list[int]]) -> int:
     rows = index.get(subject_key(name), [])
     if not rows and not _is_numbered_row(name):
         keys = [key for key in _keys_within(name) if key in index]
         # `A_01` is a better match than the `A` inside it.
         keys = [key for key in keys if not any(key in other and key != other for other in keys)]
         rows = sorted({row for key in keys for row in index[key]})
-    rows = [row for row in rows if table.ids[row] == name] or rows
+    rows = [row for row in rows if ids[row] == name] or rows
     if table.sessions and session:
         wanted = subject_key(session.removeprefix("ses-"))
         rows = [
@@ -188,8 +187,10 @@ def _row_of(name: str, session: str, table: Phenotype, index: Mapping[str, list[
     if any(not _same(table.facts, rows[0], row) for row in rows[1:]):
         raise InputError(
             f"A subject matches {len(rows)} phenotype rows that differ. Keep one row "
-            "for each subject, or tell them apart in a session column.",
+            "for each subject, tell them apart in a session column, or name the scans' own ids with",
             "ambiguous_phenotype",
+            option="id_column",
+            value="NAME",
             quote=f"The subject is {name[:60]}.",
         )
     return rows[0] if rows else -1

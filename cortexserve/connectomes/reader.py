@@ -1,24 +1,28 @@
 """The one reader of connectome files, for the service, the command line and the trainer."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cortexserve.atlas import SCHAEFER, Atlas, atlas_for, parcel_count, schaefer100
-from cortexserve.connectomes.cohort import Cohort, concatenate
-from cortexserve.connectomes.conventions import check_options, standardise
-from cortexserve.connectomes.discovery import ARRAYS, IMAGES, TABLES, Run, Scan, extension, find_scans
-from cortexserve.connectomes.formats import images, motion, names
-from cortexserve.connectomes.formats.arrays import read_arrays
+from cortexserve.atlas import Atlas, atlas_for
+from cortexserve.connectomes.cohort import Cohort, Files, concatenate
+from cortexserve.connectomes.conventions import check_options
+from cortexserve.connectomes.discovery import Run, Scan, find_scans, holds_results
+from cortexserve.connectomes.discovery.choices import Choices, Selection
+from cortexserve.connectomes.discovery.filenames import READABLE, TABLES
 from cortexserve.connectomes.formats.limits import MOST_BYTES
-from cortexserve.connectomes.formats.tables import read_table
-from cortexserve.connectomes.layouts import to_cohort
+from cortexserve.connectomes.formats.subjects import Phenotype, read_phenotype, table_among_scans
+from cortexserve.connectomes.parcellation import described, usual_atlas
+from cortexserve.connectomes.phenotype import AS_TABLE, join_tables
+from cortexserve.connectomes.runs import Reader, combined
 from cortexserve.errors import CortexServeError, InputError, Spelling, as_keyword
+from cortexserve.wire.connectomes import FileUse
+
+Paths = Path | str | Sequence[Path | str]
 
 
 class Unreadable(NamedTuple):
@@ -26,170 +30,211 @@ class Unreadable(NamedTuple):
     reason: str
 
 
+class Part(NamedTuple):
+    scan: Scan
+    run: Run
+    cohort: Cohort
+
+
 @dataclass
-class _Settings:
-    atlas: Atlas | None
-    values: str | None
-    order: str
-    atlas_image: Path | None
-    tr: float | None
-    confounds: bool
-    limit: int
-    parcel_names: dict[int, list[str]]
+class LeftOut:
+    """The files that gave no scan. `tables` are those that turned out to be about the subjects."""
 
-    @cached_property
-    def parcel_image(self) -> images.ParcelImage | CortexServeError:
-        """Loaded for the first image. A failure is kept too, so that a download is tried only once."""
+    passed: dict[Path, str]
+    named: dict[str, str]
+    strict: bool
+    errors: dict[Path, CortexServeError] = field(default_factory=dict)
+    tables: list[Phenotype] = field(default_factory=list)
+
+    def add(self, run: Run, error: CortexServeError) -> None:
+        path = run.name.path
         try:
-            return images.load_parcel_image(self.atlas_image, MOST_BYTES)
-        except CortexServeError as error:
-            return error.within("The atlas image") if self.atlas_image else error
+            if run.name.extension in TABLES and (table := table_among_scans(path, self.named)):
+                is_output = holds_results(path.parent) and run.name.stem != "participants"
+                self.tables += [table] * (not is_output)
+                error = InputError("It is a table about subjects, and no connectome.", "no_connectome")
+        except InputError as fault:
+            error = fault.at()
+        if self.strict and error.code != "no_connectome":
+            raise error.within(path.name) from error
+        self.errors[path] = error.at(*error.places)  # A traceback would keep the file's arrays.
 
 
-def read_connectomes(
-    paths: Path | str | Sequence[Path | str],
+def read_connectomes(paths: Paths, **options: Any) -> tuple[Cohort, list[Unreadable]]:
+    """The cohort that `read_files` gives, and the files that could not be read, each with its reason."""
+    files = read_files(paths, **options)
+    return files.cohort, [Unreadable(Path(path), reason) for path, reason in files.unreadable.items()]
+
+
+def read_files(
+    paths: Paths,
+    table: Phenotype | Path | str | None = None,
     *,
     atlas: Atlas | None = None,
     values: str | None = None,
     order: str = "auto",
-    atlas_image: Path | None = None,
+    select: Choices | None = None,
+    id_column: str | None = None,
+    site_column: str | None = None,
+    atlas_image: Path | str | None = None,
     tr: float | None = None,
     confounds: bool = True,
-    progress: Callable[[int, int], object] | None = None,
+    progress: Callable[[int, int], object] = lambda done, total: None,
     limit: int = MOST_BYTES,
-    exclude: Collection[Path] = (),
+    exclude: Collection[Path | str] = (),
     strict: bool = False,
     spell: Spelling = as_keyword,
-) -> tuple[Cohort, list[Unreadable]]:
-    """The connectomes in files and folders, and the files that could not be read, each with its reason.
+) -> Files:
+    """The connectomes in files and folders, joined to a phenotype `table`, and what became of every file.
 
-    Without `atlas`, the number of parcels is the one that most subjects have. `values` and `order` are as in
-    `standardise`. `atlas_image`, `tr` and `confounds` apply to images. `progress(done, total)` is called
-    after each scan. `limit` is the most bytes that one file may unpack to, and `exclude` names files to pass
-    over, such as the phenotype table. A file's error is raised if `strict` is set or no file could be read.
-    `spell` words the options that the reasons name.
+    Without `table`, those that lie among the scans are used. Without `atlas`, it is the one that most scans
+    have. `values` and `order` are as in `standardise`, and `select` picks files by the entities in their
+    names, as in "desc=simple". `tr` and `confounds` apply to images. `progress(done, total)` is called after
+    each scan. `limit` is the most bytes that one file may unpack to, and `exclude` names files to ignore. A
+    file's error is raised if `strict` is set or no file could be read. `spell` words options in the reasons.
     """
     check_options(values, order, atlas)
     if tr is not None and not 0.05 <= tr <= 20:
         raise InputError("The TR must be from 0.05 to 20 seconds. Give it with", option="tr", value="SECONDS")
-    given = [Path(paths)] if isinstance(paths, (str, Path)) else [Path(path) for path in paths]
+    named = {role: name for role, name in (("id", id_column), ("site", site_column)) if name}
+    if isinstance(table, str | Path):
+        table = read_phenotype(table, id_column=id_column, site_column=site_column)
+    image = Path(atlas_image) if atlas_image else None
+    given = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
+    others = [Path(path) for path in (*exclude, image, table and table.path) if path]
     try:
-        scans = find_scans(given, [Path(path) for path in exclude])
+        found = find_scans(given, others, Selection(select))
     except OSError as error:
         raise InputError(f"A folder cannot be listed: {error.strerror}.", "unreadable_file") from error
-    if not scans:
-        raise InputError(
-            f"No connectome files were found. They end in {', '.join(TABLES + ARRAYS + IMAGES)}."
-        )
-    settings = _Settings(atlas, values, order, atlas_image, tr, confounds, limit, {})
-    failures: list[tuple[Path, CortexServeError]] = []
-
-    def fail(path: Path, error: CortexServeError) -> None:
-        if strict:
-            raise error.within(path.name) from error
-        failures.append((path, error.at(*error.places)))  # A traceback would keep the file's arrays.
+    reader = Reader(values, order, image, tr, confounds, limit, named)
+    left = LeftOut(found.passed, named, strict)
 
     parts = []
-    for done, scan in enumerate(scans, 1):
-        runs = []
+    for done, scan in enumerate(found.scans, 1):
         for run in scan.runs:
             try:
-                runs.append((run.path, _read_run(run, scan, settings)))
+                parts.append(Part(scan, run, reader.read(run, scan, atlas)))
             except CortexServeError as error:
-                fail(run.path, error)
-        parts += _combined(runs)
-        if progress:
-            progress(done, len(scans))
+                left.add(run, error)
+        progress(done, len(found.scans))
     if not parts:
-        raise failures[0][1].within(failures[0][0].name)
+        raise _nothing_read(left)
+    usual = usual_atlas([part.cohort for part in parts])
+    parts = _without_copies(_in_one_atlas(parts, usual, reader, left), left.passed)
+    scans = defaultdict(list)
+    for part in parts:
+        scans[id(part.scan)].append(part.cohort)
+    cohort = concatenate([scan for runs in scans.values() for scan in combined(runs)])
+    usual, lookups = described(usual, parts[0].run.name.entities.get("atlas"), found.atlases, image)
+    cohort.named_atlas = None if usual is atlas_for(usual.n_parcels) else usual
 
-    widths: Counter[int] = Counter()
-    for _, part in parts:
-        widths[part.vectors.shape[1]] += len(part)
-    width = max(widths, key=lambda edges: (widths[edges], edges == schaefer100().n_edges))
-    for path, part in parts:
-        if part.vectors.shape[1] != width:
-            found, usual = parcel_count(part.vectors.shape[1]), parcel_count(width)
-            fail(
-                path,
-                InputError(f"It has {found} parcels, and the others {usual}. Use one atlas.", "wrong_atlas"),
+    files, tables = join_tables(cohort, [table] if table else left.tables, must_match=bool(table))
+    files.columns = reader.columns | files.columns
+    if absent := named.keys() - files.columns.keys():
+        raise InputError(
+            f"No table has the {min(absent)} column that was named. Give the phenotype table too."
+        )
+    roles = dict.fromkeys([*lookups, *([image] if image else [])], "The atlas.")
+    _account(files, roles | dict.fromkeys(tables, AS_TABLE), left, spell)
+    return files
+
+
+def _nothing_read(left: LeftOut) -> CortexServeError:
+    if left.errors:
+        path = min(left.errors, key=lambda path: left.errors[path].code == "no_connectome")
+        return left.errors[path].within(path.name)
+    example = next((f"{path.name} was passed over. {why}" for path, why in left.passed.items()), "")
+    return InputError(f"No connectome files were found. They end in {', '.join(READABLE)}.", quote=example)
+
+
+def _in_one_atlas(parts: list[Part], usual: Atlas, reader: Reader, left: LeftOut) -> list[Part]:
+    """A file whose labels differ from the rest's is read again, and placed by them."""
+    kept = []
+    for scan, run, cohort in parts:
+        own = cohort.atlas
+        text = f"It has {own.n_parcels} parcels, and the others {usual.n_parcels}. Use one atlas."
+        misfit = InputError(text, "wrong_atlas") if own.n_parcels != usual.n_parcels else None
+        if own != usual and cohort.named_atlas:
+            try:
+                kept.append(Part(scan, run, reader.read(run, scan, usual)))
+            except InputError as error:
+                left.add(run, misfit or error)
+        elif misfit:
+            left.add(run, misfit)
+        else:
+            kept.append(Part(scan, run, cohort))
+    return kept
+
+
+def _without_copies(parts: list[Part], passed: dict[Path, str]) -> list[Part]:
+    """Tools save a scan in two formats, or once alone and once in a stack of everyone, as CONN does.
+
+    Equal scans under two names of their own stay, since that is a fault for QC to report.
+    """
+    singles: dict[int, list[Part]] = defaultdict(list)
+    kept = {}
+    for place, part in sorted(enumerate(parts), key=lambda item: len(item[1].cohort) > 1):
+        name, cohort = part.run.name, part.cohort
+        keys = (np.nan_to_num(cohort.vectors[:, :64]).sum(axis=1) * 100).astype(int).tolist()
+        originals = [
+            next(
+                (
+                    other.run.name.path
+                    for near in (key - 1, key, key + 1)
+                    for other in singles.get(near, ())
+                    if _may_copy(part, row, other)
+                    and np.allclose(cohort.vectors[row], other.cohort.vectors[0], 0, 1e-3, equal_nan=True)
+                ),
+                None,
             )
-    cohort = concatenate([part for _, part in parts if part.vectors.shape[1] == width])
-    return cohort, [Unreadable(path, error.worded(spell)) for path, error in failures]
-
-
-def _read_run(run: Run, scan: Scan, settings: _Settings) -> Cohort:
-    kind, limit, cleaning = extension(run.path), settings.limit, None
-    if run.problem:
-        raise InputError(run.problem, "unusable_file")
-    if not run.path.is_file():
-        raise InputError("There is no such file or folder.", "unreadable_file")
-    if kind in IMAGES:
-        if isinstance(settings.parcel_image, CortexServeError):
-            raise settings.parcel_image.with_traceback(None)
-        confounds = run.companions.get("confounds") if settings.confounds else None
-        content, cleaning = images.read_image(run.path, settings.parcel_image, confounds, settings.tr, limit)
-    elif kind in ARRAYS:
-        content = read_arrays(run.path, limit)
-    elif kind in TABLES:
-        content = read_table(run.path, settings.atlas or schaefer100(), limit)
-    else:
-        raise InputError(
-            f"Files of this kind are not read. Use {', '.join(TABLES + ARRAYS + IMAGES)}.", "unreadable_file"
+            for row, key in enumerate(keys)
+        ]
+        if originals[0] and all(originals):
+            passed[name.path] = f"It repeats what is read from other files, such as {originals[0].name}."
+            continue
+        if len(cohort) == 1:
+            singles[keys[0]].append(part)
+        kept[place] = (
+            part._replace(cohort=cohort.take([one is None for one in originals])) if any(originals) else part
         )
-    content.kind, content.values = content.kind or run.kind, content.values or run.values
-    if content.kind == "timeseries" and content.array.ndim == 2:
-        kept = motion.kept_volumes(run.companions, limit)
-        if kept is not None and len(kept) == len(
-            content.array
-        ):  # XCP-D interpolated the volumes it censored.
-            content.array = content.array[kept]
-    cohort = to_cohort(content, scan.name, settings.atlas, settings.values, settings.order)
-    _check_same_parcels(content.columns, cohort, settings.parcel_names)
-    if len(cohort) == 1:
-        if cleaning:
-            cohort.read_as = [f"{cleaning}; {cohort.read_as[0]}"]
-        if np.isnan(cohort.n_timepoints[0]):
-            cohort.n_timepoints[0] = motion.scan_length(run.companions, limit)
-        if np.isnan(cohort.mean_fd[0]):
-            cohort.mean_fd[0] = motion.mean_displacement(run.companions, limit)
-        if scan.session:
-            cohort.phenotype["session"] = np.array([scan.session])
-    return cohort
+    return [kept[place] for place in sorted(kept)]
 
 
-def _check_same_parcels(labels: list[str] | None, cohort: Cohort, seen: dict[int, list[str]]) -> None:
-    """We know no order for another atlas's names, so all files must have them in one."""
-    count = parcel_count(cohort.vectors.shape[1])
-    if not labels or len(labels) != count or atlas_for(count).name == SCHAEFER or names.numbers_of(labels):
-        return
-    if seen.setdefault(count, labels) != labels:
-        raise InputError(
-            "Its parcel names, or their order, differ from the first file's. Use one order.", "wrong_atlas"
+def _may_copy(part: Part, row: int, single: Part) -> bool:
+    if len(part.cohort) > 1:
+        return part.cohort.ids[row] in (single.cohort.ids[0], f"{part.scan.name}#{row + 1}")
+    one, other = part.run.name, single.run.name
+    return one.stem == other.stem and one.path.parent == other.path.parent
+
+
+def _account(files: Files, roles: dict[Path, str], left: LeftOut, spell: Spelling) -> None:
+    cohort = files.cohort
+    cohort.ids = [_valid(name) for name in cohort.ids]
+    cohort.sites = [site and _valid(site) for site in cohort.sites]
+    files.subjects_without_row = [_valid(name) for name in files.subjects_without_row]
+    users = defaultdict(list)
+    for name, own in zip(cohort.ids, cohort.files, strict=True):
+        for file in own:
+            users[file].append(name)
+    account = {
+        file: FileUse(file, "used", "", f"In {len(names):,} scans.")
+        if len(names) > 1
+        else FileUse(file, "used", names[0], "In this scan.")
+        for file, names in users.items()
+    }
+    rest: list[tuple[Path, Any, str]] = [(path, "used", role) for path, role in roles.items()]
+    for path, error in left.errors.items():
+        rest.append(
+            (path, "passed_over" if error.code == "no_connectome" else "unreadable", error.worded(spell))
         )
+    rest += [(path, "passed_over", why) for path, why in left.passed.items()]
+    for path, status, detail in rest:
+        account.setdefault(str(path), FileUse(str(path), status, "", _valid(detail)))
+    files.account = list(account.values())
+    files.unreadable = {use.file: use.detail for use in files.account if use.status == "unreadable"}
+    files.rename(_valid)
 
 
-def _combined(runs: list[tuple[Path, Cohort]]) -> list[tuple[Path, Cohort]]:
-    """One subject's runs as one scan: the mean of their z, weighted by length where all lengths are known."""
-    if len(runs) < 2 or len({run.vectors.shape for _, run in runs}) > 1 or len(runs[0][1]) > 1:
-        return runs
-    stack = concatenate([run for _, run in runs])
-    weights = stack.n_timepoints if (stack.n_timepoints > 0).all() else np.ones(len(stack))
-    atlas = atlas_for(parcel_count(stack.vectors.shape[1]))
-    mean = standardise(
-        vectors=[_weighted_mean(stack.vectors, weights)], atlas=atlas, values="z", order="upper"
-    )
-    scan = stack.take([0])
-    scan.vectors = mean.vectors
-    scan.n_timepoints[0] = stack.n_timepoints.sum()
-    scan.mean_fd[:] = _weighted_mean(stack.mean_fd[:, None], weights)
-    # Another run makes up for a missing parcel, but a run in no known order spoils the mean.
-    doubts = [flag for flags in stack.flags for flag in flags if flag == "unknown_order"]
-    scan.flags = [list(dict.fromkeys(mean.flags[0] + doubts))]
-    scan.read_as = [f"mean of {len(stack)} runs: " + " | ".join(dict.fromkeys(stack.read_as))]
-    return [(runs[0][0], scan)]
-
-
-def _weighted_mean(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return weights @ np.nan_to_num(rows) / (weights @ ~np.isnan(rows))
+def _valid(name: str) -> str:
+    """A file's name need not be valid Unicode, and then could be written nowhere."""
+    return name.encode(errors="replace").decode()

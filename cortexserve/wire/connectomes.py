@@ -10,9 +10,24 @@ Order = Literal["auto", "upper", "lower", "upper-17", "lower-17"]
 
 
 @dataclass
+class FileUse:
+    """What became of a file. `scan` is the id that it went into, if just one. `detail` says as what it was
+    used, or why it was not."""
+
+    file: str
+    status: Literal["used", "passed_over", "unreadable"]
+    scan: str
+    detail: str
+
+
+@dataclass
 class FromModel:
+    """For an upload, `account` says what became of each file, and `columns` which of a table's were used."""
+
     model: str
     notice: str
+    account: list[FileUse] = field(default_factory=list, kw_only=True)
+    columns: dict[str, str] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass
@@ -189,17 +204,6 @@ class SiteList:
 
 
 @dataclass
-class FileUse:
-    """What became of a file. `scan` is the id that it went into, if just one. `detail` says as what it was
-    used, or why it was not."""
-
-    file: str
-    status: Literal["used", "passed_over", "unreadable"]
-    scan: str
-    detail: str
-
-
-@dataclass
 class ReadAnswer:
     """A request for the routes that score, as it stands. null is missing or unknown."""
 
@@ -214,6 +218,9 @@ class ReadAnswer:
     unreadable: list[dict[str, str]]
     rows_without_subject: list[str]
     subjects_without_row: list[str]
+    files: list[list[str]]
+    account: list[FileUse]
+    columns: dict[str, str]
     vectors: list[list[float | None]]
     values: Values = "z"
     order: Order = "upper"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cortexserve.commandline import between, track
+from cortexserve.connectomes.options import add_reading_options, reading_options
 from cortexserve.errors import InputError
 from training.core.options import override, read_config, training_parser
 
@@ -35,6 +36,7 @@ def parse(arguments: Sequence[str] | None) -> "Namespace":
     add("--model", choices=("cortex", "tangent"), default="cortex")
     add("--recipe", choices=("teacher", "card"), default="teacher", help="how to train cortex")
     add("--phenotype", type=Path, metavar="TABLE", help="diagnosis, site, age and sex by subject")
+    add_reading_options(add)
     add("--holdout", type=between(0.0, 0.5), default=0.2, help="the share kept for scoring; 0 trains on all")
     add("--offsets", choices=("all", "controls", "none"), default="all", help="whom site offsets come from")
     parser.add_flag("--cross-validate", "also report five folds of subjects, and of sites")
@@ -52,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     from training.core.loop import check_folder, processes, rank
 
     check_folder(options.out, options.resume)
-    cohort = _without_broken(read_cohort(options.data, options.phenotype))
+    cohort = _without_broken(read_cohort(options.data, options.phenotype, **reading_options(options)))
     if count_subjects(cohort) < FEWEST_SUBJECTS:
         raise InputError(f"Training needs at least {FEWEST_SUBJECTS} different subjects.", "too_few_subjects")
     check_offsets(cohort, options.offsets)

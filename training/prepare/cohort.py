@@ -1,23 +1,21 @@
 """Building a cohort `.npz` from connectome files or images and a phenotype table, or from ABIDE."""
 
 import argparse
+import json
+import sys
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from cortexserve.atlas import parcel_count
-from cortexserve.cohort import Cohort, write_cohort
+from cortexserve.cohort import Cohort, read_files, write_cohort
 from cortexserve.commandline import progress_bar
-from cortexserve.connectomes.phenotype import (
-    Phenotype,
-    describe_mismatches,
-    join_phenotype,
-    phenotype_from,
-    read_phenotype,
-)
-from cortexserve.connectomes.reader import read_connectomes
-from cortexserve.errors import InputError, UnavailableError, as_flag
+from cortexserve.connectomes.formats.subjects import Phenotype, phenotype_from
+from cortexserve.connectomes.options import reading_options
+from cortexserve.connectomes.phenotype import describe_mismatches
+from cortexserve.errors import InputError, UnavailableError
+from cortexserve.files import replacing
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,32 +26,29 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{out} exists. Remove it, or choose another --out.")
     if bool(arguments.data) == arguments.abide or (arguments.abide and arguments.phenotype):
         raise InputError("Give either --data, with or without --phenotype, or --abide alone.")
+    paths, table = arguments.data, arguments.phenotype
     if arguments.abide:
         paths, table = _fetch_abide(arguments.abide_folder, arguments.abide_subjects)
-    else:
-        paths, table = arguments.data, read_phenotype(arguments.phenotype) if arguments.phenotype else None
 
+    account = out.with_suffix(".files.json")
     with progress_bar() as bar:
         task = bar.add_task("Reading", total=None)
-        cohort, unreadable = read_connectomes(
+        files = read_files(
             paths,
-            values=arguments.values,
-            order=arguments.order,
-            atlas_image=arguments.atlas_image,
-            tr=arguments.tr,
-            confounds=not arguments.no_confounds,
+            table,
+            **reading_options(arguments),
             progress=lambda done, total: bar.update(task, completed=done, total=total),
-            exclude=[path for path in (arguments.phenotype, arguments.atlas_image) if path],
             strict=arguments.strict,
-            spell=as_flag,
         )
-    lines = [f"Not read: {path}: {reason}" for path, reason in unreadable]
-    if table:
-        joined = join_phenotype(cohort, table)
-        cohort = joined.cohort
-        lines += describe_mismatches(joined, most=len(cohort) + len(table.facts.labels))
+    cohort = files.cohort
     write_cohort(out, cohort)
-    print("\n".join([*lines, *_summary(cohort), f"Wrote {out}. For research, not for diagnosis."]))
+    scans = [{"id": name, "files": own} for name, own in zip(cohort.ids, cohort.files, strict=True)]
+    listing = {"columns": files.columns, "scans": scans, "account": list(map(vars, files.account))}
+    with replacing(account) as scratch:
+        scratch.write_text(json.dumps(listing, indent=1) + "\n", "utf-8")
+    lines = [f"Not read: {path}: {reason}" for path, reason in files.unreadable.items()]
+    lines += describe_mismatches(files, most=sys.maxsize) + _summary(cohort)
+    print("\n".join([*lines, f"Wrote {out}, and {account} on every file. For research, not for diagnosis."]))
 
 
 def _fetch_abide(folder: Path | None, subjects: int | None) -> tuple[list[Path], Phenotype | None]:
@@ -86,10 +81,11 @@ def _summary(cohort: Cohort) -> list[str]:
     flagged = zip(cohort.ids, cohort.flags, strict=True)
     lines += [f"Flagged: {name}: {', '.join(flags)}" for name, flags in flagged if flags]
     labels = cohort.labels
+    asd, controls = (labels == 1).sum(), (labels == 0).sum()
+    autism = f": {asd:,} ASD, {controls:,} controls, {len(labels) - asd - controls:,} unlabelled."
     lines.append(
-        f"{len(cohort):,} scans of {len(set(cohort.ids)):,} subjects, "
-        f"{parcel_count(cohort.vectors.shape[1])} parcels, {len(set(cohort.sites) - {None})} sites: "
-        f"{(labels == 1).sum():,} ASD, {(labels == 0).sum():,} controls, "
-        f"{np.isnan(labels).sum():,} unlabelled."
+        f"{len(cohort):,} scans of {len(set(cohort.people)):,} subjects, "
+        f"{parcel_count(cohort.vectors.shape[1])} parcels, {len(set(cohort.sites) - {None})} sites"
+        + (autism if np.isfinite(labels).any() else ".")
     )
     return lines

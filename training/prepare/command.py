@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cortexserve.commandline import Parser, between
+from cortexserve.connectomes.options import add_reading_options
 
 
 def make_parser() -> Parser:
@@ -35,18 +36,14 @@ def make_parser() -> Parser:
     add("--format", choices=("zarr", "npz"), default="zarr", help="npz needs only NumPy to read")
     add("--overwrite", action="store_true", help="replace earlier results in --out")
     add = parser.add_argument_group("cohorts of connectomes").add_argument
-    add("--cohort", action="store_true", help="build a cohort from --data, without a phenotype table")
+    add("--cohort", action="store_true", help="build a cohort from --data, with any table that lies there")
     add(
         "--phenotype", type=Path, metavar="TABLE", help="build a cohort from --data and this CSV, TSV or xlsx"
     )
     add("--abide", action="store_true", help="download ABIDE I with nilearn")
     add("--abide-folder", type=Path, metavar="DIR", help="where the download is kept (default: nilearn's)")
     add("--abide-subjects", type=between(1), metavar="N", help="download only the first N subjects")
-    add("--values", choices=("r", "z"), help="r or Fisher z, where the files do not show it")
-    add("--order", default="auto", help="auto (default), upper, lower (nilearn's), upper-17 or lower-17")
-    add("--atlas-image", type=Path, metavar="NIFTI", help="the atlas for images (default: Schaefer-100)")
-    add("--tr", type=float, metavar="SECONDS", help="the images' repetition time (default: each header's)")
-    add("--no-confounds", action="store_true", help="ignore fMRIPrep's confounds beside the images")
+    add_reading_options(add)
     add("--strict", action="store_true", help="stop at an unreadable file instead of listing it")
     return parser
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cortexserve.connectomes.formats.columns import plain, read_sexes, role_of
+from cortexserve.atlas import Atlas, triangle_side
+from cortexserve.connectomes.formats.columns import COHORT_LABELS, KEPT_APART, plain, read_sexes, role_of
 from cortexserve.connectomes.formats.content import Content
 from cortexserve.connectomes.formats.limits import MOST_SUBJECTS, check_size, check_zip, parsing
 from cortexserve.connectomes.formats.matlab import read_mat
@@ -23,6 +24,8 @@ VARIABLES = {
     "timeseries": ("timeseries", None),
 }
 PARCEL_NAMES = ("names", "parcels", "parcelnames", "labels", "regions", "roinames", "roilabels", "rois")
+ATLAS_VARIABLES = ("parcels", "parcel_networks", "parcel_centroids")
+RENAMED = "phenotype_"  # Before a column whose own name would mean something else in a cohort file.
 PICKLED = (
     "holds Python objects, which are not safe to load. Save numbers as floats, and text with .astype(str)."
 )
@@ -89,6 +92,8 @@ def _choose(variables: dict[str, np.ndarray]) -> Content:
     if name == "X" and content.array.ndim == 2 and {"y", "site", "subject"} & variables.keys():
         content.kind = "vectors"
     others = {key: array for key, array in variables.items() if key != name and array.dtype.kind in "fiubU"}
+    if content.kind == "vectors":
+        content.atlas = _stored_atlas(others, triangle_side(content.array.shape[-1]))
     for key, array in list(others.items()):
         fits = (
             plain(key) in PARCEL_NAMES and array.dtype.kind == "U" and array.size in content.array.shape[-2:]
@@ -100,6 +105,19 @@ def _choose(variables: dict[str, np.ndarray]) -> Content:
     else:
         content.facts = _facts(others)
     return content
+
+
+def _stored_atlas(variables: dict[str, np.ndarray], count: int | None) -> Atlas | None:
+    """Take a cohort file's atlas out of its variables."""
+    if "parcels" not in variables or variables["parcels"].shape != (count,):
+        return None
+    parcels, networks, centroids = (variables.pop(name, np.empty(0)) for name in ATLAS_VARIABLES)
+    return Atlas(
+        f"parcels{count}",
+        tuple(map(str, parcels)),
+        tuple(map(str, networks)) if networks.shape == parcels.shape else ("all",) * len(parcels),
+        centroids if centroids.shape == (count, 3) and centroids.dtype.kind == "f" else None,
+    )
 
 
 def _one_for_each_subject(arrays: dict[str, np.ndarray]) -> bool:
@@ -136,4 +154,7 @@ def _facts(variables: dict[str, np.ndarray]) -> dict[str, list[str]]:
         facts["sex"] = read_sexes(
             facts["sex"], is_abide="y" in facts and lists["sex"].dtype.kind != "U"
         ).tolist()
-    return facts
+    return {
+        COHORT_LABELS if name == "y" else re.sub(f"^{RENAMED}", KEPT_APART, name): cells
+        for name, cells in facts.items()
+    }

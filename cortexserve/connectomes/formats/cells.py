@@ -4,7 +4,7 @@ import csv
 import io
 import warnings
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 from cortexserve.connectomes.formats.limits import check_size, check_zip, parsing
@@ -14,12 +14,13 @@ MISSING = frozenset({"", "n/a", "na", "nan", "-nan", "null", "none", "#n/a", "<n
 MISSING |= {"#div/0!", "#value!", "#num!", "#ref!", "#null!"}
 SUMMARY_ROWS = {"total", "sum", "mean", "average"}
 SAMPLE_LINES = 12
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 Row = tuple[int, list[str]]
 
 
 def read_rows(path: Path, limit: int) -> Iterator[Row]:
-    """Each row that is not empty, with its line number. Only one row is in memory at a time."""
+    """Each row that is not empty, with its line number."""
     is_workbook = path.suffix.lower() == ".xlsx"
     with parsing("an .xlsx workbook" if is_workbook else "a table of text"):
         for number, cells in _workbook_rows(path, limit) if is_workbook else _text_rows(path, limit):
@@ -40,26 +41,26 @@ def to_number(cell: str) -> float | None:
 
 
 def _text_rows(path: Path, limit: int) -> Iterator[Row]:
+    from charset_normalizer import from_bytes
+
     check_size(path.stat().st_size, limit)
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            start = list(islice(file, SAMPLE_LINES))
-            while len(start) < 1000 and sum(line[0] not in "#\n" for line in start) < SAMPLE_LINES:
-                start.append(file.readline() or "\n")
-            lines = chain(start, file)
-            separator = _separator([line for line in start if line.strip() and line[0] != "#"])
-            if separator == " ":
-                lines = (line.replace("\t", " ").strip() + "\n" for line in lines)  # type: ignore[assignment]
-            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
-            for cells in reader:
-                yield reader.line_num, cells
-    except UnicodeDecodeError:
-        raise InputError("The file is not UTF-8 text. Save it as CSV UTF-8.", "unreadable_file") from None
+    text = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, steps=1, chunk_size=64, threshold=1).best()
+    if text is None:
+        raise InputError("The file is not text. Save it as CSV UTF-8.", "unreadable_file")
+    lines = str(text).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    del text
+    sample = islice((line for line in lines if line.strip() and line[0] != "#"), SAMPLE_LINES)
+    separator = _separator(list(sample))
+    if separator == " ":
+        lines = [line.replace("\t", " ").strip() for line in lines]
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
+    for cells in reader:
+        yield reader.line_num, cells
 
 
 def _separator(lines: list[str]) -> str:
     """The first separator that the last line shares with most others. A comma may also be a decimal mark."""
-    sample = "".join(line[:4000].rstrip("\n") + "\n" for line in lines)
+    sample = "".join(line[:4000] + "\n" for line in lines)
     for separator in "\t;|,":
         widths = [len(cells) for cells in csv.reader(io.StringIO(sample), delimiter=separator)]
         if widths and sum(width > 1 for width in widths) >= min(len(widths), max(2, len(widths) / 3)):

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from cortexserve.errors import InputError
 # Names as `plain` gives them. Where a table has several of one role, the earliest here is used.
 ROLES = {
     "id": "participantid subid subjectid subject participant subjid subj sub srcsubjectid id ids fileid",
-    "diagnosis": "dxgroup diagnosis dx asd isasd autism y label diagnosticgroup researchgroup group",
+    "diagnosis": "dxgroup asd isasd autism diagnosis dx y label diagnosticgroup researchgroup group",
     "site": "site siteid sitename sites centre center",
     "age": "age ageatscan ageyears ageinyears",
     "sex": "sex gender",
@@ -23,51 +24,81 @@ ROLES = {
 }
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names.split()}
 ASD = {"asd", "asc", "autism", "autistic", "autismspectrumdisorder", "asperger", "aspergers", "pddnos"}
+ASD |= {"autisticdisorder", "autismspectrum", "aspergersyndrome", "aspergerssyndrome", "aspergersdisorder"}
 CONTROL = {"control", "controls", "ctrl", "ctl", "con", "td", "tdc", "tc", "hc", "nc", "cn", "nt", "healthy"}
 CONTROL |= {"typical", "neurotypical", "healthycontrol", "typicalcontrol", "typicallydeveloping", "nonasd"}
-YES_OR_NO = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
+YES_OR_NO = {"1": 1.0, "yes": 1.0, "y": 1.0, "true": 1.0, "0": 0.0, "no": 0.0, "n": 0.0, "false": 0.0}
 SEXES = {"m": "M", "male": "M", "man": "M", "boy": "M", "f": "F", "female": "F", "woman": "F", "girl": "F"}
-ABIDE_MISSING = re.compile(r"[-−]9[,.\s]?999([.,]0+)?")
+UNKNOWN_CODE = re.compile(r"[-−](99+|9+[,.\s]999)([.,]0+)?")
+# Any other name plays a role if its last word says so, as in `study_site`, `ScanDir ID` or `ASD_diagnosis`.
+ENDINGS = {
+    "id": r"(?<!site )(?<!session )(?<!family )(?<!scanner )"
+    r"\b(id|subject|participant|patient)( (code|no|number))?$",
+    "site": r"\b(site|centre|center)( (id|name|code|no|number))?$",
+    "diagnosis": r"\b(diagnosis|dx|group)$|^(has |dx |diagnosis )?(asd|autism)( status)?$",
+}
+# A cohort file's `y` is autism by its format, and this mark keeps its other columns from playing a role.
+COHORT_LABELS, KEPT_APART = "ASD (y)", "\0"
+SAYS_AUTISM = re.compile(r"(is|has|dx|diagnosis)?(asd|autism)(dx|diagnosis|status|group)?")
 
 
 @dataclass
 class Facts:
-    """The fields of a Cohort that a table can give, for each of its rows."""
+    """The fields of a Cohort that a table can give, for each of its rows, and the column of each role."""
 
     labels: np.ndarray
     sites: list[str | None]
     n_timepoints: np.ndarray
     mean_fd: np.ndarray
     phenotype: dict[str, np.ndarray]
+    columns: dict[str, str]
 
 
+@lru_cache(maxsize=8192)
 def plain(text: str) -> str:
     """Lower-case letters and digits only, without a unit in brackets: `Age (years)` is `age`."""
     return re.sub(r"\(.{0,20}?\)|[\W_]", "", unicodedata.normalize("NFKC", text).lower())
 
 
 def role_of(name: str) -> str | None:
-    return ROLE_OF.get(plain(name))
+    return None if name.startswith(KEPT_APART) else ROLE_OF.get(plain(name))
 
 
-def columns_for(role: str, names: Sequence[str]) -> list[str]:
-    """The columns that may play `role`, the likeliest first."""
-    return [name for wanted in ROLES[role].split() for name in names if plain(name) == wanted]
+def columns_for(role: str, names: Collection[str], named: Mapping[str, str] | None = None) -> list[str]:
+    """The columns that may play `role`, the likeliest first. `named` has the user's own choices, by role."""
+    names, named = [name for name in names if not name.startswith(KEPT_APART)], named or {}
+    plains = {name: plain(name) for name in names}
+    if role in named:
+        chosen = [name for name in names if plains[name] == plain(named[role])]
+        return sorted(chosen, key=lambda name: name != named[role])[:1]
+    free = [name for name in names if plains[name] not in map(plain, named.values())]
+    known = [name for wanted in ROLES[role].split() for name in free if plains[name] == wanted]
+    ending = ENDINGS.get(role)
+    return known + [name for name in free if ending and not role_of(name) and re.search(ending, _words(name))]
 
 
-def interpret(columns: Mapping[str, Sequence[str]], count: int) -> Facts:
-    """Diagnosis, site, scan length and motion; `age` and `sex`; and other columns under their own names."""
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)).lower()
+
+
+def interpret(
+    columns: Mapping[str, Sequence[str]], ids: Sequence[str], named: Mapping[str, str] | None = None
+) -> Facts:
+    """Autism, site, scan length and motion; `age` and `sex`; and other columns under their own names.
+
+    `ids` name the rows in errors.
+    """
     rest = {name: [_clean(cell) for cell in cells] for name, cells in columns.items()}
-    chosen = {role: names[0] for role in ROLES if (names := columns_for(role, list(rest)))}
-    unknown = np.full(count, np.nan)
-    facts = Facts(unknown.copy(), [None] * count, unknown.copy(), unknown.copy(), {})
-    for name in columns_for("diagnosis", list(rest)):
+    roles = ("site", "n_timepoints", "mean_fd", "age", "sex")
+    chosen = {role: names[0] for role in roles if (names := columns_for(role, rest, named))}
+    unknown = np.full(len(ids), np.nan)
+    facts = Facts(unknown.copy(), [None] * len(ids), unknown.copy(), unknown.copy(), {}, chosen)
+    for name in columns_for("diagnosis", rest, named):
         if (labels := _labels(name, rest[name])) is not None:
-            facts.labels = labels
-            # A column with further diagnoses stays, so that clusters can be set against them.
-            if np.isfinite(labels).sum() == sum(map(bool, rest[name])):
-                del rest[name]
-            break
+            if "diagnosis" not in chosen or (labels == 1).any():
+                facts.labels, chosen["diagnosis"] = labels, name
+            if (labels == 1).any():
+                break
     if "site" in chosen:
         spellings: dict[str, str] = {}  # NYU and nyu are one site.
         facts.sites = [
@@ -75,18 +106,20 @@ def interpret(columns: Mapping[str, Sequence[str]], count: int) -> Facts:
         ]
     for role in ("n_timepoints", "mean_fd"):
         if role in chosen:
-            setattr(facts, role, _measure(chosen[role], rest.pop(chosen[role])))
+            setattr(facts, role, _measure(chosen[role], rest.pop(chosen[role]), ids))
     if "age" in chosen:
         # BIDS caps ages at "89+". Ranges such as 20-25 are no ages, but still worth having.
         ages = [cell.removesuffix("+") for cell in rest.pop(chosen["age"])]
         if 2 * sum(to_number(cell) is None for cell in ages) > sum(map(bool, ages)):
             facts.phenotype["age_group"] = _typed(ages)
         else:
-            facts.phenotype["age"] = _measure(chosen["age"], ages)
+            facts.phenotype["age"] = _measure(chosen["age"], ages, ids)
     if "sex" in chosen:
-        is_abide = any(plain(name) == "dxgroup" for name in columns)
+        is_abide = "dxgroup" in map(plain, columns_for("diagnosis", columns))
         facts.phenotype["sex"] = read_sexes(rest.pop(chosen["sex"]), is_abide)
-    facts.phenotype |= {name: _typed(cells) for name, cells in rest.items() if name not in facts.phenotype}
+    for name, cells in rest.items():
+        if name != COHORT_LABELS:
+            facts.phenotype.setdefault(name.removeprefix(KEPT_APART), _typed(cells))
     return facts
 
 
@@ -99,7 +132,7 @@ def read_sexes(cells: Sequence[str], is_abide: bool) -> np.ndarray:
 
 def _clean(cell: str) -> str:
     cell = cell.strip()
-    return "" if cell.lower() in MISSING or ABIDE_MISSING.fullmatch(cell) else cell
+    return "" if cell.lower() in MISSING or UNKNOWN_CODE.fullmatch(cell) else cell
 
 
 def _typed(cells: Sequence[str]) -> np.ndarray:
@@ -111,37 +144,38 @@ def _typed(cells: Sequence[str]) -> np.ndarray:
     return np.array(numbers, float)
 
 
-def _measure(name: str, cells: Sequence[str]) -> np.ndarray:
+def _measure(name: str, cells: Sequence[str], ids: Sequence[str]) -> np.ndarray:
     numbers = [to_number(cell) for cell in cells]
-    for row, number in enumerate(numbers, 1):
-        if number is None or number < 0 or number > 1e9:
-            raise InputError(
-                f"Row {row} of the column {name} must be a number from 0, or n/a if it is unknown."
-            )
+    if wrong := [row for row, number in enumerate(numbers) if number is None or number < 0 or number > 1e9]:
+        raise InputError(
+            f"Row {wrong[0] + 1} of the column {name} must be a number from 0, or n/a if it is unknown.",
+            quote=examples([f"{ids[row][:40]} has {cells[row][:30]!r}" for row in wrong]) + ".",
+        )
     return np.array(numbers, float)
 
 
+def examples(items: Sequence[str], most: int = 5) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
 def _labels(name: str, cells: Sequence[str]) -> np.ndarray | None:
-    """1 for ASD, 0 for a control, NaN for anyone else; None if the column is not about ASD."""
-    column, words = plain(name), [plain(cell) for cell in cells]
-    says_asd = column in ("asd", "isasd", "autism", "y")
-    if says_asd and YES_OR_NO.keys() >= set(words) - {""}:
-        return np.array([YES_OR_NO.get(word, np.nan) for word in words])
-    if ASD & set(words) or CONTROL >= set(words) - {""} > set():
-        return np.array([1.0 if word in ASD else 0.0 if word in CONTROL else np.nan for word in words])
-    numbers = _typed(cells)
-    if numbers.dtype != float:
-        if column != "dxgroup" and not says_asd:
-            return None
-    elif not (codes := set(numbers[np.isfinite(numbers)])):
+    """1 for ASD, 0 for a control, NaN for anyone else; None unless the name or the words say autism."""
+    words = [plain(cell) if to_number(cell) is None else f"{to_number(cell):g}" for cell in cells]
+    codes = set(words) - {"nan"}
+    if ASD & codes or CONTROL >= codes > set():
+        meanings = dict.fromkeys(ASD, 1.0) | dict.fromkeys(CONTROL, 0.0)
+    elif plain(name) == "dxgroup" and all(map(str.isdecimal, codes)):  # ABIDE's own name and codes.
+        meanings = {"1": 1.0, "2": 0.0}
+    elif SAYS_AUTISM.fullmatch(plain(name)):
+        meanings = YES_OR_NO
+    else:
         return None
-    elif column == "dxgroup" and codes <= {1, 2}:
-        return 2 - numbers
-    elif column != "dxgroup" and not column.endswith("group") and codes <= {0, 1}:
-        return numbers
-    raise InputError(
-        f"The column {name} does not show which code means ASD. Write ASD and control in it, or name it "
-        "DX_GROUP (1 is ASD, 2 is control) or asd (1 is ASD, 0 is control). If it is no diagnosis, give it "
-        "another name.",
-        "ambiguous_diagnosis",
-    )
+    if not codes & (ASD | CONTROL) and not codes <= meanings.keys():
+        raise InputError(
+            f"The column {name} does not show which code means ASD. Write ASD and control in it, or name it "
+            "DX_GROUP (1 is ASD, 2 is control) or asd (1 is ASD, 0 is control). If it is not about autism, "
+            "give it another name.",
+            "ambiguous_diagnosis",
+            quote=f"It holds {examples([code[:20] for code in sorted(codes)])}.",
+        )
+    return np.array([meanings.get(word, np.nan) for word in words]) if codes else None

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cortexserve.atlas import Atlas
+
 
 @dataclass
 class Content:
@@ -11,7 +13,7 @@ class Content:
 
     `columns` and `rows` are labels: parcels, edges or subjects. `kind` is "vectors", "matrices" or
     "timeseries", and `values` is "r" or "z", where the format states them. `facts` are further columns, with
-    one value for each subject.
+    one value for each subject. `lists_subjects` is set if a header says that the rows are subjects.
     """
 
     array: np.ndarray
@@ -21,3 +23,5 @@ class Content:
     values: str | None = None
     ids: list[str] | None = None
     facts: dict[str, list[str]] = field(default_factory=dict)
+    atlas: Atlas | None = None
+    lists_subjects: bool = False

@@ -1,7 +1,6 @@
-"""Parcel time series from a 4D NIfTI image in MNI space, cleaned as the Cortex model's training data were."""
+"""Parcellated CIFTI, and parcel series from a 4D image, cleaned as the Cortex model's training data were."""
 
 import gzip
-import json
 import math
 import warnings
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 
 from cortexserve.connectomes.formats.content import Content
 from cortexserve.connectomes.formats.limits import MOST_PARCELS, check_size, parsing
-from cortexserve.connectomes.formats.motion import read_confounds
+from cortexserve.connectomes.formats.motion import Companions
 from cortexserve.errors import InputError, UnavailableError
 
 HIGH_PASS, LOW_PASS = 0.01, 0.1
@@ -75,17 +74,45 @@ def _open(path: Path, limit: int) -> Any:
     return nibabel.load(path, keep_file_open=True)
 
 
+def open_scan(path: Path, limit: int) -> Any:
+    """A 4D NIfTI image, or any CIFTI file."""
+    with parsing("a NIfTI image"):
+        image = _open(path, limit)
+    if not is_cifti(image) and (len(image.shape) != 4 or image.shape[3] < FEWEST_VOLUMES):
+        raise InputError(f"The image must be 4D, with at least {FEWEST_VOLUMES} volumes.", "wrong_shape")
+    return image
+
+
+def is_cifti(image: Any) -> bool:
+    return hasattr(image, "nifti_header")
+
+
+def read_cifti(image: Any) -> Content:
+    """A parcellated series or matrix, as it is: its pipeline has cleaned it."""
+    from nibabel.cifti2 import ParcelsAxis, SeriesAxis
+
+    with parsing("a CIFTI file"):
+        rows, columns = (image.header.get_axis(axis) for axis in (0, 1))
+        if not isinstance(columns, ParcelsAxis) or not isinstance(rows, ParcelsAxis | SeriesAxis):
+            raise InputError(
+                "This CIFTI file is no parcellated series or matrix. Give a .ptseries.nii or .pconn.nii, as "
+                "wb_command -cifti-parcellate makes.",
+                "unusable_file",
+            )
+        content = Content(np.asarray(image.dataobj), columns.name.tolist(), kind="timeseries")
+    if isinstance(rows, ParcelsAxis):
+        content.kind, content.rows = "matrices", rows.name.tolist()
+    return content
+
+
 def read_image(
-    path: Path, atlas: ParcelImage, confounds: Path | None, tr: float | None, limit: int
+    image: Any, atlas: ParcelImage, beside: Companions, tr: float | None, confounds: bool
 ) -> tuple[Content, str]:
     """The cleaned time series, and a description of the cleaning."""
     from nilearn import signal
 
     with parsing("a NIfTI image"):
-        image = _open(path, limit)
-        if len(image.shape) != 4 or image.shape[3] < FEWEST_VOLUMES:
-            raise InputError(f"The image must be 4D, with at least {FEWEST_VOLUMES} volumes.", "wrong_shape")
-        tr = tr or _repetition_time(image.header, path)
+        tr = tr or _repetition_time(image.header, beside.stated("RepetitionTime"))
         series = _parcel_means(image, atlas)
     covered = ~np.isnan(series[0])
     if 2 * covered.sum() < len(covered):
@@ -94,10 +121,8 @@ def read_image(
             "Register it to MNI space first, for example with fMRIPrep.",
             "no_overlap",
         )
-    regressors, skipped, note = None, 0, "no confounds"
-    if confounds:
-        regressors, skipped, note = read_confounds(confounds, len(series), limit)
-        series = series[skipped:]
+    regressors, skipped, note = beside.confounds(len(series)) if confounds else (None, 0, "no confounds")
+    series = series[skipped:]
     if len(series) < FEWEST_VOLUMES:
         raise InputError(f"Fewer than {FEWEST_VOLUMES} volumes are in the steady state.", "too_short")
     low_pass = LOW_PASS if 2 * LOW_PASS * tr < 1 else None  # A slower scan holds nothing above it.
@@ -111,20 +136,15 @@ def read_image(
             low_pass=low_pass,
             t_r=tr,
         )
-    cleaning = f"image with TR {tr:g} s, detrended, z-scored, {HIGH_PASS} to {LOW_PASS} Hz, {note}"
+    cleaning = f"image with TR {tr:g} s, detrended, z-scored, {HIGH_PASS} to {LOW_PASS} Hz, {note}; "
     return Content(series, columns=[f"{label:.0f}" for label in atlas.labels], kind="timeseries"), cleaning
 
 
-def _repetition_time(header: Any, path: Path) -> float:
+def _repetition_time(header: Any, in_sidecar: float) -> float:
     step, unit = float(header.get_zooms()[3]), header.get_xyzt_units()[1]
     # A step of 1 with no unit is what nibabel writes when nobody set it.
     stated = math.nan if (step, unit) == (1, "unknown") else step * SECONDS.get(unit, 1)
-    candidates = [stated]
-    sidecar = path.with_name(path.name[: path.name.lower().rindex(".nii")] + ".json")
-    if sidecar.is_file():
-        with parsing("beside a valid JSON sidecar"):
-            candidates.append(float(json.loads(sidecar.read_bytes()).get("RepetitionTime", math.nan)))
-    plausible = [seconds for seconds in candidates if 0.05 <= seconds <= 20]
+    plausible = [seconds for seconds in (stated, in_sidecar) if 0.05 <= seconds <= 20]
     if not plausible or max(plausible) > 1.01 * min(plausible):
         problem = (
             "The header and the JSON sidecar disagree on the TR"

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from itertools import takewhile
 
 import numpy as np
 
-from cortexserve.atlas import SCHAEFER, Atlas, schaefer_table
+from cortexserve.atlas import SCHAEFER, Atlas, atlas_for, schaefer100, schaefer_table
 from cortexserve.errors import InputError
 
-NETWORKS = "vis|sommot|dorsattn|salventattn|limbic|cont|default|temppar"
-SCHAEFER_NAME = re.compile(rf"[lr]h_(?:{NETWORKS})[a-z]*(?:_[a-z][a-z0-9]*)?_\d+")
+NETWORK = "vis(?:cent|peri)?|(?:sommot|dorsattn|salventattn|limbic|cont|default)[abc]?|temppar"
+HEMISPHERE = re.compile(rf"(?<![a-z])(?:left|right|[lr]h?)(?![a-z])|[lr]h(?=_?(?:{NETWORK}))")
+SCHAEFER_NAME = re.compile(rf"(?<![a-z])(?:{NETWORK})(?:_[a-z][a-z0-9]*)?_?\d+")
+SHARE_PLACED = 0.8  # With fewer of an atlas's parcels, or over a twentieth more, a file is of another.
 NUMBERED = re.compile(r"(\D*?)(\d{1,9})(?:\.0*)?\W*")
 BACKGROUND = re.compile(r"background|medial.?wall|unknown", re.IGNORECASE)
 
@@ -29,12 +32,33 @@ class Placement:
 def _namings() -> list[dict[str, int]]:
     """Each naming is matched as a whole: the revision of 2019 gave some old names to other parcels."""
     namings = ("name", "name_17", "old_name", "old_name_17")
-    return [{row[naming].lower(): place for place, row in enumerate(schaefer_table())} for naming in namings]
+    return [
+        {schaefer_names(row[naming])[0]: place for place, row in enumerate(schaefer_table())}
+        for naming in namings
+    ]
 
 
-def schaefer_names(label: str) -> list[str]:
-    """The Schaefer names in a label, without what tools put around them, such as `atlas.7Networks_`."""
-    return SCHAEFER_NAME.findall(label.lower().replace(" ", "_").replace(".", "_"))
+def _split(label: str) -> tuple[list[str], str]:
+    """A label's hemispheres, as l or r, and the rest of it in lower case."""
+    words = re.sub(r"[\W_]+", "_", label.lower())
+    return [side[0] for side in HEMISPHERE.findall(words)], HEMISPHERE.sub("_", words)
+
+
+@lru_cache(maxsize=8192)
+def schaefer_names(label: str) -> tuple[str, ...]:
+    """The Schaefer names in a label, spelled one way, and without a prefix such as `atlas.7Networks_`."""
+    sides, rest = _split(label)
+    found = SCHAEFER_NAME.findall(re.sub("_+", "_", rest))
+    return tuple(side + name.replace("_", "") for side, name in zip(sides, found, strict=False))
+
+
+def _keys(labels: Sequence[str]) -> list[str]:
+    """Any atlas's names without their punctuation, the prefix that all share, or a hemisphere's spelling."""
+    sides, rests = zip(*map(_split, labels), strict=True)
+    words = [[word for word in rest.split("_") if word] for rest in rests]
+    places = zip(*(one[:-1] for one in words), strict=False)
+    shared = len(list(takewhile(lambda place: len(set(place)) == 1, places)))
+    return ["".join([*side, ":", *one[shared:]]) for side, one in zip(sides, words, strict=True)]
 
 
 def _match(names: Sequence[str]) -> np.ndarray | None:
@@ -57,6 +81,56 @@ def is_schaefer100(labels: Sequence[str]) -> bool:
     return len(names) > 50 and _match(names) is not None
 
 
+def has_names(atlas: Atlas) -> bool:
+    return not atlas.parcels[0].startswith("parcel_")
+
+
+def atlas_named(labels: Sequence[str]) -> Atlas:
+    """An atlas of these parcels. Schaefer's names, at any size, give the networks too."""
+    found = [re.search(rf"(?<![a-z])({NETWORK})(?![a-z])", label, re.IGNORECASE) for label in labels]
+    networks = [match[0] if match else "other" for match in found]
+    known = 2 * networks.count("other") < len(labels)
+    return Atlas(f"parcels{len(labels)}", tuple(labels), tuple(networks if known else ["all"] * len(labels)))
+
+
+@lru_cache(maxsize=16)
+def atlas_of(labels: tuple[str, ...]) -> Atlas:
+    """The atlas that a file's labels describe by themselves."""
+    if is_schaefer100(labels):
+        return schaefer100()
+    numbers = numbers_of([label for label in labels if not BACKGROUND.search(label)])
+    if not numbers:
+        is_named = len(labels) != 100 and len(set(labels) - {""}) == len(labels)
+        return atlas_named(labels) if is_named else atlas_for(len(labels))
+    plain = atlas_for(len(numbers))
+    if len(numbers) == 100 or _place_numbers(numbers, list(range(1, 101))) is not None:
+        return schaefer100()
+    if len(set(numbers)) < len(numbers) or _has_no_gaps(numbers):
+        return plain
+    return replace(plain, parcels=tuple(f"parcel_{number}" for number in sorted(numbers)))
+
+
+def _has_no_gaps(numbers: Sequence[int]) -> bool:
+    return max(numbers) - min(numbers) == len(numbers) - 1
+
+
+def _place_numbers(numbers: list[int], wanted: list[int]) -> dict[int, int] | None:
+    """The parcel of each column that has one. Gaps are parcels that a masker dropped, and strays are none."""
+    if 0 in numbers and max(numbers) < len(wanted) == wanted[-1]:
+        numbers = [number + 1 for number in numbers]
+    # Without gaps, a file of another length may as well be of another atlas.
+    if _has_no_gaps(numbers) and len(set(numbers) - {0}) != len(wanted):
+        return None
+    places = {number: place for place, number in enumerate(wanted)}
+    return _if_enough([places.get(number) for number in numbers], len(wanted), len(wanted) // 20 + 1)
+
+
+def _if_enough(parcels: list[int | None], count: int, strays: int) -> dict[int, int] | None:
+    placed = {column: parcel for column, parcel in enumerate(parcels) if parcel is not None}
+    is_enough = len(set(placed.values())) == len(placed) >= SHARE_PLACED * count
+    return placed if is_enough and len(parcels) - len(placed) <= strays else None
+
+
 @lru_cache(maxsize=16)
 def place_parcels(labels: tuple[str, ...], atlas: Atlas) -> Placement | None:
     """Where the labelled columns belong in `atlas`; None if the labels do not say."""
@@ -74,20 +148,30 @@ def place_parcels(labels: tuple[str, ...], atlas: Atlas) -> Placement | None:
 
     columns = [column for column, label in enumerate(labels) if not BACKGROUND.search(label)]
     numbers = numbers_of([labels[column] for column in columns])
-    if numbers is None and atlas.name == SCHAEFER:
-        raise InputError(
-            "The parcel names are of another atlas. Use Schaefer-100, whose names are like LH_Vis_1.",
-            "wrong_atlas",
-            quote=f"These are like {labels[len(labels) // 2][:30]!r}.",
-        )
-    if not numbers or len(set(numbers)) < len(numbers):
+    if numbers:
+        wanted = (not has_names(atlas) and numbers_of(atlas.parcels)) or list(range(1, atlas.n_parcels + 1))
+        placed = _place_numbers(numbers, wanted)
+        if placed is None and len(set(numbers)) == len(numbers) == atlas.n_parcels:  # An atlas's own codes.
+            placed = dict(enumerate(np.argsort(np.argsort(numbers))))
+    elif not has_names(atlas) or labels == atlas.parcels:
         return None
-    if len(numbers) == atlas.n_parcels:
-        return Placement(np.array(columns), np.argsort(np.argsort(numbers)), by_name=False)
-    # Gaps in the numbers show which parcels a masker dropped. Without gaps it may as well be another atlas.
-    if min(numbers) >= 1 and len(numbers) < max(numbers) <= atlas.n_parcels:
-        return Placement(np.array(columns), np.array(numbers) - 1, by_name=False)
-    return None
+    else:
+        places = {key: place for place, key in enumerate(_keys(atlas.parcels))}
+        columns = list(range(len(labels)))
+        # No strays here: a larger atlas may reuse the names.
+        strays = sum(bool(BACKGROUND.search(label)) for label in labels)
+        placed = _if_enough([places.get(key) for key in _keys(labels)], atlas.n_parcels, strays)
+        if placed is None:
+            raise InputError(
+                "The parcel names are of another atlas. Use "
+                + ("Schaefer-100" if atlas.name == SCHAEFER else "one atlas")
+                + f", whose names are like {atlas.parcels[0]}.",
+                "wrong_atlas",
+                quote=f"These are like {labels[len(labels) // 2][:30]!r}.",
+            )
+    if placed is None:
+        return None
+    return Placement(np.array(columns)[list(placed)], np.array(list(placed.values())), by_name=not numbers)
 
 
 def place_edges(labels: Sequence[str]) -> tuple[np.ndarray, np.ndarray] | None:

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -16,28 +17,39 @@ from cortexserve.connectomes.formats.names import schaefer_names
 from cortexserve.errors import InputError
 
 INDEX_NAMES = {"", "unnamed0", "index", "node", "roi", "parcel", "time", "t", "tr", "volume", "frame"}
+OF_MOTION = ("framewise_displacement", "trans_x", "mean_fd_post", "meanFD")
 WIDE = 2000  # Wider rows are edges, for which float32 is enough; time series keep float64.
 
 
-def read_table(path: Path, atlas: Atlas, limit: int) -> Content:
-    """The table in a text file or workbook. `atlas` only helps to tell ids and padding from data."""
+def read_table(path: Path, atlas: Atlas, limit: int, facts: Collection[str] = ()) -> Content:
+    """The table in a text file or workbook. `atlas` only helps to tell ids and padding from data.
+
+    `facts` names columns that are known to be about the subjects.
+    """
     header, rows = _split_header(read_rows(path, limit))
+    if any(name.startswith(OF_MOTION) for name in header):
+        raise InputError(
+            "It is no connectome, but a table of motion or confounds. Give it with its scan.", "no_connectome"
+        )
     first = next(rows)
     if header and len(header) == len(first[1]) - 1 and first[1][-1].strip():
         header = ["", *header]  # R leaves out the name of the first column.
     width = max(len(first[1]), len(header))
     names = [*header, *[""] * (width - len(header))]
     widths = {atlas.n_parcels, atlas.n_edges, atlas.n_edges + atlas.n_parcels, atlas.n_parcels**2}
-    named_apart = _named_apart(names)
+    named_apart = _named_apart(tuple(names), frozenset(map(plain, facts)))
     # Ids may start as numbers and go on as text, so an extra first column is not parsed either.
     if (not names[0] and header) or (not header and width - 1 in widths and first[1][-1].strip()):
-        named_apart.add(0)
+        named_apart |= {0}
     textual = {column for column, cell in enumerate(first[1]) if to_number(cell) is None} - named_apart
-    aside = named_apart | textual
+    aside = textual | named_apart
     array, texts = _read_numbers(chain([first], rows), width, aside, ragged=path.suffix.lower() == ".xlsx")
     for column in textual:
         if 2 * sum(bool(cell) and to_number(cell) is not None for cell in texts[column]) >= len(array):
-            raise _not_a_number(first[0], column)
+            raise _not_a_number(first[0], column, first[1][column])
+    if not header and 0 in named_apart and (signal := _as_signal(texts[0])) is not None:
+        array[:, 0], aside = signal, aside - {0}
+        del texts[0]
 
     kept = [column for column in range(width) if column not in aside]
     empty = np.isnan(array).all(axis=0)
@@ -56,9 +68,27 @@ def read_table(path: Path, atlas: Atlas, limit: int) -> Content:
     labels += [column for column in filled if plain(names[column]) in INDEX_NAMES]
     labels += [n for n in filled if not role_of(names[n]) and _may_be_ids(texts[n], is_first=n == 0)]
     content.rows = texts[labels[0]] if labels else None
-    facts = [n for n in filled if n not in labels[:1] and plain(names[n]) not in INDEX_NAMES]
-    content.facts = {names[column]: texts[column] for column in facts}
+    if labels and role_of(names[labels[0]]) == "id" and len(set(texts[labels[0]])) > 1:
+        content.lists_subjects = plain(names[labels[0]]) != "id" or len(filled) > 1
+    beside = [
+        n
+        for n in filled
+        if n not in labels[:1] or content.lists_subjects or plain(names[n]) in map(plain, facts)
+    ]
+    content.facts = {names[n]: texts[n] for n in beside if plain(names[n]) not in INDEX_NAMES}
     return content
+
+
+def _as_signal(cells: list[str]) -> np.ndarray | None:
+    """An unnamed first column's numbers, unless they are ids or evenly spaced times."""
+    numbers = [to_number(cell) for cell in cells]
+    signal = np.array(numbers, float)
+    if None in numbers or not np.isfinite(signal).any():
+        return None
+    known = signal[np.isfinite(signal)]
+    steps = np.diff(known)
+    is_time = len(steps) > 1 and steps.min() > 0.9 * steps.max() > 0
+    return None if is_time or not (known % 1).any() else signal
 
 
 def _may_be_ids(cells: list[str], is_first: bool) -> bool:
@@ -101,15 +131,18 @@ def _is_numbered_header(cells: list[str]) -> bool:
     return max(numbers) <= 2 * len(numbers) or numbers == sorted(numbers)
 
 
-def _named_apart(names: list[str]) -> set[int]:
+@lru_cache(maxsize=16)
+def _named_apart(names: tuple[str, ...], facts: frozenset[str]) -> frozenset[int]:
     """The columns whose names show that they are no parcels or edges."""
-    apart = {n for n, name in enumerate(names) if name and (role_of(name) or plain(name) in INDEX_NAMES)}
+    apart = {
+        n for n, name in enumerate(names) if name and (role_of(name) or plain(name) in INDEX_NAMES | facts)
+    }
     if len(names) > WIDE:  # Thousands of edges are named by one pattern, which a column such as FIQ breaks.
         patterns = ["edge" if len(schaefer_names(name)) == 2 else re.sub(r"\d+", "0", name) for name in names]
         usual, count = Counter(patterns).most_common(1)[0]
         if count > 0.9 * len(names):
             apart |= {column for column, pattern in enumerate(patterns) if pattern not in (usual, "")}
-    return apart
+    return frozenset(apart)
 
 
 def _read_numbers(
@@ -149,15 +182,16 @@ def _numbers(cells: list[str], line: int) -> np.ndarray:
     except ValueError:
         numbers = [to_number(cell) for cell in cells]
     if None in numbers:
-        raise _not_a_number(line, numbers.index(None))
+        raise _not_a_number(line, numbers.index(None), cells[numbers.index(None)])
     return np.array(numbers)
 
 
-def _not_a_number(line: int, column: int) -> InputError:
+def _not_a_number(line: int, column: int, cell: str) -> InputError:
     return InputError(
         f"Line {line}, column {column + 1} is not a number. Write numbers like -0.25, with n/a for a missing "
         "value.",
         "bad_values",
+        quote=f"It is {cell[:30]!r}.",
     )
 
 

@@ -49,6 +49,27 @@ def test_the_answer_of_read_is_a_request_for_every_route(client, unseen, scratch
     np.testing.assert_allclose(direct, column(sent["embed"], "embedding"), atol=1e-4)
 
 
+def test_every_route_selects_files_and_accounts_for_them(client, unseen):
+    files = {
+        f"study/sub-{n}_reg-{reg}_relmat.csv": as_csv(r_matrix(unseen.vectors[n + 10 * (reg == "b")]))
+        for n in range(10)
+        for reg in "ab"
+    }
+    files["study/people.csv"] = ("Nr,Ort\n" + "".join(f"{n},Ulm\n" for n in range(10))).encode()
+    response = upload(client, "embed", files)
+    assert refusal(response) == (422, "ambiguous_files") and "sub-" not in response.text
+    assert response.json()["detail"].endswith("select=reg=a or select=reg=b.")
+    for route in ("embed", "qc", "explain", "cluster", "sites", "read"):
+        found = answer(upload(client, route, files, select="reg=b", id_column="Nr", site_column="Ort"))
+        assert found["columns"] == {"id": "Nr", "site": "Ort"}
+        fates = {use["file"]: use["status"] for use in found["account"]}
+        assert fates == {name: "passed_over" if "reg-a" in name else "used" for name in files}
+    client.delete("/abide/sites/Ulm")
+    assert found["files"][3] == ["study/sub-3_reg-b_relmat.csv"]
+    np.testing.assert_allclose(found["vectors"], unseen.vectors[10:20], atol=1e-4)
+    assert len(answer(upload(client, "read?select=reg=a&select=reg=b", files))["ids"]) == 20
+
+
 def test_options_settle_what_is_ambiguous(client, unseen):
     files = {"SECRET.csv": as_csv(r_matrix(unseen.vectors[0]) - np.eye(100))}
     response = upload(client, "read", files)

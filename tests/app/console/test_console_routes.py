@@ -6,6 +6,7 @@ import pytest
 
 from app.console.routes import FILES, FOLDER
 from cortexserve.connectomes import discovery
+from cortexserve.connectomes.discovery import filenames
 from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire import limits
 from tests.support.decoders import BIN_SIZE_S, UNITS, day, tiny_checkpoint
@@ -76,9 +77,9 @@ def constant(script, name):
 def test_the_page_knows_the_readers_rules_and_the_services_limits():
     assert set(constant("folders.js", "SKIPPED_FOLDERS")) == discovery.SKIPPED_FOLDERS
     assert set(constant("folders.js", "EXTENSIONS")) == {
-        *discovery.TABLES,
-        *discovery.ARRAYS,
-        *discovery.IMAGES,
+        *filenames.TABLES,
+        *filenames.ARRAYS,
+        *filenames.IMAGES,
     }
     assert constant("cohort-form.js", "MOST_FILES") == limits.UPLOAD_FILES
     assert constant("cohort-form.js", "MOST_BYTES") == limits.BINARY_BYTES

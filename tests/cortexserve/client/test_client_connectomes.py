@@ -109,6 +109,19 @@ def test_read_a_folder(client, tmp_path, caplog):
     )
 
 
+def test_read_selects_files_and_accounts_for_those_that_it_does_not_send(client, tmp_path):
+    paths = [tmp_path / f"sub-1_reg-{reg}_relmat.csv" for reg in "ab"]
+    for path, matrix in zip(paths, to_matrices(np.tanh(COHORT.vectors[:2]), 1), strict=True):
+        np.savetxt(path, matrix, delimiter=",")
+    (table := tmp_path / "people.csv").write_text("Nr,Ort\n1,Ulm\n")
+    files = client.read(tmp_path, select="reg=b", id_column="Nr", site_column="Ort")
+    assert_allclose(files.cohort.vectors, COHORT.vectors[1:2], atol=1e-5)
+    assert (files.cohort.files, files.columns) == ([[str(paths[1])]], {"id": "Nr", "site": "Ort"})
+    fates = {use.file: use.status for use in files.account}
+    assert fates == {str(paths[0]): "passed_over", str(paths[1]): "used", str(table): "used"}
+    assert len(client.read(tmp_path, select=["reg=a", "reg=b"]).cohort) == 2
+
+
 def test_bad_input(client, tmp_path):
     two = COHORT.vectors[:2]
     for data, options in [

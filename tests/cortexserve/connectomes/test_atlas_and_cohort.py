@@ -44,13 +44,13 @@ def test_cohort_survives_writing_and_reading(tmp_path):
     cohort = simulate_cohort(8, sites=2)
     cohort.labels[1], cohort.sites[2], cohort.vectors[3, 7], cohort.ids[4] = np.nan, None, np.nan, "007"
     cohort.phenotype["sex"] = np.array(["1", "2"] * 4)
-    cohort.phenotype["X"] = np.arange(8.0)
+    for name in ("X", "DX_GROUP", "phenotype_y", "second_site", "participant_id"):
+        cohort.phenotype[name] = np.arange(8.0)
     write_cohort(tmp_path / "cohort.npz", cohort)
     again = read_cohort(tmp_path / "cohort.npz")
     assert (again.ids, again.sites) == (cohort.ids, cohort.sites)
     for name in ("vectors", "labels", "n_timepoints", "mean_fd"):
         np.testing.assert_array_equal(getattr(again, name), getattr(cohort, name))
-    cohort.phenotype["phenotype_X"] = cohort.phenotype.pop("X")
     np.testing.assert_equal(again.phenotype, cohort.phenotype)
 
 

@@ -192,7 +192,7 @@ def test_missing_parcels_keep_their_place(tmp_path, form, lost):
         (lambda path: write_table(path, r_matrix() - np.eye(100)), "values='r'"),
         (lambda path: write_table(path, r_matrix()[:98, :98]), "98 × 98"),
         (lambda path: write_table(path, np.hstack([series_of(0, 100), series_of(1, 100)])), "100 × 200"),
-        (lambda path: path.write_text("a,b\n1,2\n", "utf-16"), "UTF-8"),
+        (lambda path: path.write_bytes(bytes(range(256))), "not text"),
         (lambda path: path.write_text(""), "no rows of numbers"),
         (lambda path: None, "no such file"),
     ],
@@ -257,7 +257,7 @@ def test_a_giga_connectome_folder(tmp_path):
     np.testing.assert_allclose(cohort.vectors[0], true_z(), atol=1e-5)
     assert cohort.mean_fd[0] == 0.2
     shutil.copy(chosen, tmp_path / name.format(100, "scrubbing"))
-    with pytest.raises(InputError, match="denoised in several ways"):
+    with pytest.raises(InputError, match="select='desc=simple'"):
         read(tmp_path)
 
 

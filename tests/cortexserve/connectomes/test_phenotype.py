@@ -24,7 +24,9 @@ def join(tmp_path):
 
 def assert_is_the_two_subjects(cohort):
     assert (list(cohort.labels), cohort.sites) == ([0, 1], ["NYU", "Caltech"])
-    np.testing.assert_equal(cohort.phenotype, {"age": [9.5, 55.4], "sex": ["F", "M"], "FIQ": [101, np.nan]})
+    others = {name: column for name, column in cohort.phenotype.items() if name not in ("DX_GROUP", "group")}
+    assert len(others) == len(cohort.phenotype) - 1
+    np.testing.assert_equal(others, {"age": [9.5, 55.4], "sex": ["F", "M"], "FIQ": [101, np.nan]})
 
 
 @pytest.mark.parametrize(
@@ -82,16 +84,20 @@ def test_a_table_without_ids_fits_only_rows_without_ids(join):
 @pytest.mark.parametrize(
     ("column", "cells", "labels"),
     [
-        ("diagnosis", "1 0", [1, 0]),
+        ("diagnosis", "1 0", [np.nan, np.nan]),
+        ("DX", "0 3", [np.nan, np.nan]),
+        ("label", "1 0", [np.nan, np.nan]),
+        ("DX_GROUP", "PD control", [np.nan, np.nan]),
+        ("autism_score", "1 0", [np.nan, np.nan]),
+        ("autism_diagnosis", "1.0 0.0", [1, 0]),
+        ("clinical_dx", "TD Autism", [0, 1]),
         ("ASD", "no yes", [0, 1]),
         ("diagnosis", "\uff21\uff33\uff24 control", [1, 0]),  # ASD in full-width letters
         ("Group", "ASD ADHD", [1, np.nan]),
         ("DX_GROUP", "2 -9999", [0, np.nan]),
         ("group", "patient control", [np.nan, np.nan]),
         ("DX_GROUP", "1 0", None),
-        ("diagnosis", "1 2", None),
-        ("group", "0 1", None),
-        ("y", "1 -1", None),
+        ("asd", "1 2", None),
     ],
 )
 def test_diagnosis_is_read_or_refused_never_guessed(join, column, cells, labels):
@@ -100,7 +106,9 @@ def test_diagnosis_is_read_or_refused_never_guessed(join, column, cells, labels)
         with pytest.raises(InputError, match="which code means ASD"):
             join(text, ["a", "b"])
     else:
-        np.testing.assert_array_equal(join(text, ["a", "b"]).cohort.labels, labels)
+        cohort = join(text, ["a", "b"]).cohort
+        np.testing.assert_array_equal(cohort.labels, labels)
+        assert column in cohort.phenotype
 
 
 def test_only_abides_sex_codes_are_translated(join):
@@ -116,12 +124,39 @@ def test_only_abides_sex_codes_are_translated(join):
         ("id,age\n", "header"),
         ("a,b\n1,2\n", "header"),
         ("id,age\n8,1\n", "No row"),
-        ("id,age\n7,9\n8,about 9\n", "Row 2 of the column age"),
+        ("id,age\n7,9\n8,about 9\n", "Row 2 of the column age.*8 has 'about 9'"),
     ],
 )
 def test_refusals(join, text, message):
     with pytest.raises(InputError, match=message):
         join(text, ["7"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_any_usual_encoding(tmp_path, encoding, newline):
+    rows = ["id,site,dx", *(f"{n},Bern,TD" for n in range(300)), "300,Zürich,ASD\xa0"]
+    (tmp_path / "a.csv").write_bytes(newline.join(rows).encode(encoding))
+    facts = read_phenotype(tmp_path / "a.csv").facts
+    assert (facts.sites[-2:], list(facts.labels[-2:])) == (["Bern", "Zürich"], [0, 1])
+
+
+@pytest.mark.parametrize("ids", ["ScanDir ID", "PatientID", "study_id", "Subject Number"])
+@pytest.mark.parametrize("site", ["study_site", "ImagingCentre", "scan site name"])
+def test_a_columns_last_word_gives_its_role(join, ids, site):
+    text = f"family_id,site_visits,{site},{ids},IQ\n8,1,north,7,-999\n7,2,south,8,-99.0\n9,3,south,9,99\n"
+    cohort = join(text, ["7", "8", "9"]).cohort
+    assert cohort.sites == ["north", "south", "south"]
+    np.testing.assert_array_equal(cohort.phenotype["IQ"], [np.nan, np.nan, 99])
+
+
+def test_the_user_names_the_columns(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Scans\nsubject,scan,site,Ort\nann,k1,arm,Ulm\nann,k2,leg,Kiel\n")
+    table = read_phenotype(path, id_column="scan", site_column="ort")
+    cohort = join_phenotype(Cohort(["k2", "k1"], np.zeros((2, 6))), table).cohort
+    assert (cohort.sites, cohort.people) == (["Kiel", "Ulm"], ["ann", "ann"])
+    with pytest.raises(InputError, match=r"lacks the site column.*subject, scan, site, Ort"):
+        read_phenotype(path, site_column="clinic")
 
 
 def test_abides_own_table(real_data):
