@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from cortexserve.recording.record.writer import Writer
+
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0)
 _BY = ["decoder"]
 
@@ -16,6 +18,8 @@ _MISSED = Counter("cortexserve_missed_bins", "Bins skipped with on_gap=continue"
 _REFUSALS = Counter("cortexserve_refusals", "Requests and frames refused", ["code"])
 SESSIONS = Gauge("cortexserve_sessions", "Sessions in memory", _BY)
 LOOP_LAG_SECONDS = Gauge("cortexserve_loop_lag_seconds", "How far the event loop is behind")
+_RECORD_LAG = Gauge("cortexserve_record_lag_seconds", "How long recorded bins have been waiting for the disk")
+_RECORD_LOST = Gauge("cortexserve_record_lost_bins", "Bins left out of records since the start")
 
 
 class DecoderMetrics:
@@ -39,3 +43,8 @@ class DecoderMetrics:
 
 def count_refusal(code: str) -> None:
     _REFUSALS.labels(code).inc()
+
+
+def watch_records(writer: Writer | None) -> None:
+    _RECORD_LAG.set_function(lambda: writer.lag_s() if writer else 0)
+    _RECORD_LOST.set_function(lambda: writer.lost_bins if writer else 0)

@@ -62,6 +62,7 @@ class Service:
             logger.log(level, "models loaded", extra={"decoder": name, "connectome": connectome, **facts})
             metrics.SESSIONS.labels(name).set_function(partial(sessions.count, name))
         metrics.LOOP_LAG_SECONDS.set_function(lambda: sessions.watch.lag_s)
+        metrics.watch_records(sessions.records)
         interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         # A full collection over torch's million objects would make many bins late.
@@ -78,6 +79,8 @@ class Service:
                 runner.close()
             for part in (sessions.workers, self.connectomes, self.store):
                 part.close()
+            if sessions.records:
+                sessions.records.close()
             gc.unfreeze()
             gc.set_threshold(*thresholds)
             sys.setswitchinterval(interval)

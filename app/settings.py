@@ -36,6 +36,7 @@ class Settings(BaseSettings):
     connectome: str = "networks"
     device: str = "auto"
     database_url: str = Field(default_factory=_default_database, repr=False)
+    record: Path | None = None
     api_key: SecretStr | None = None
     proxy_authenticates: bool = False
     max_sessions: int = Field(4096, ge=1)

@@ -19,6 +19,7 @@ def add_options(parser: Parser) -> None:
     add("--connectome", help="networks (default), a folder, or hf://owner/repo")
     add("--device", help="auto (default), cpu or cuda[:N]")
     add("--database-url", help="SQLite in your data folder by default")
+    add("--record", metavar="FOLDER", help="keep every session there as a recording; off by default")
     add("--api-key", help="other users can see flags: prefer CORTEXSERVE_API_KEY")
     add(
         "--proxy-authenticates",

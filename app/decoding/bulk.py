@@ -42,9 +42,16 @@ def call(decoders: Decoders, function: Callable[..., Result], *arguments: Any) -
 
 
 def propose(
-    parse: Callable[[], CalibrationRequest], decoders: Decoders, decoder: str, previous: Fit | None
-) -> Fit:
-    return Session(decoders(decoder), previous).propose(parse())
+    parse: Callable[[], CalibrationRequest],
+    recorded: bool,
+    decoders: Decoders,
+    decoder: str,
+    previous: Fit | None,
+) -> tuple[Fit, CalibrationRequest | None]:
+    """The fit, and its bins if they are to be recorded."""
+    request = parse()
+    fit = Session(decoders(decoder), previous).propose(request)
+    return fit, request if recorded and fit.report.applied else None
 
 
 def learn_lesson(decoders: Decoders, decoder: str, current: Fit, windows: list[Window]) -> Fit:
@@ -77,9 +84,10 @@ def replay(
     start: int,
     missed: int,
     write: Callable[[Decoded], Result],
-) -> tuple[State, Result]:
-    """The new state, and the written answer."""
+    recorded: bool,
+) -> tuple[State, Result, np.ndarray | None]:
+    """The new state, the written answer, and the EMG if it is to be recorded."""
     session = Session(decoders(decoder), fit, reuse=True, uncalibrated=True)
     session.state, session.next = state, start
     emg = session.decode(spikes)
-    return session.state, write(decoded(name, session, start, emg, missed))
+    return session.state, write(decoded(name, session, start, emg, missed)), emg if recorded else None

@@ -27,9 +27,11 @@ from cortexserve.errors import (
     OverloadedError,
     UnavailableError,
 )
+from cortexserve.recording.record.writer import Writer
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Decoded
 from models.emg.calibration.files import Fit
+from models.emg.record import Tape
 from models.emg.session import Session
 
 logger = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class Sessions:
             workers,
             settings,
         )
+        self.records = Writer(settings.record, logger) if settings.record else None
         self.watch, self._bins, self._changes = LoopWatch(), Turns(), Turns()
         self._reread_at: dict[str, float] = {}
 
@@ -97,7 +100,11 @@ class Sessions:
             else:
                 _check_length(len(spikes), len(state.calibration.layout.muscles))
                 copied = name, session.decoder.name, session.fit, state, spikes, start, missed
-                session.state, written = await self.workers.run(bulk.replay, *copied, write)
+                session.state, written, kept = await self.workers.run(
+                    bulk.replay, *copied, write, bool(session.tape)
+                )
+                if session.tape and kept is not None:
+                    session.tape.add(start, spikes, kept, session.state)
                 answer = None
             late = served.remember(start, spikes, answer, time.perf_counter() - began)
             self.here[name] = served
@@ -154,7 +161,10 @@ class Sessions:
     def _new(self, name: str, fit: Fit | None, decoder: str | None) -> Served:
         """Its footing is checked in `_begin`, by each request's own `reuse` and `uncalibrated`."""
         runner = self.runner(fit.report.decoder if fit else decoder)
-        return Served(name, Session(runner.decoder, fit and fit.lean(), reuse=True, uncalibrated=True))
+        tape = Tape(self.records, name) if self.records else None
+        return Served(
+            name, Session(runner.decoder, fit and fit.lean(), reuse=True, uncalibrated=True, record=tape)
+        )
 
     def _switch(self, name: str, fit: Fit | None) -> Served:
         """Put a session under another calibration, with the same bin count."""

@@ -78,9 +78,16 @@ def read_recordings(
     order. `for_training` takes only the held-in calibration files of a FALCON dandiset.
     """
     files = find_recordings(paths, for_training=for_training, matlab=bool(fields and fields.spikes))
-    read = [read_recording(file, bin_size_s=bin_size_s, fields=fields) for file in progress(files)]
+    read: dict[Path, Recording] = {}
+    for file in progress(files):
+        try:
+            read[file] = read_recording(file, bin_size_s=bin_size_s, fields=fields)
+        except InputError as error:  # A full disk leaves empty records, which must not spoil their folder.
+            if error.code != "empty_record" or (file == files[-1] and not read):
+                raise
+            logger.warning("%s", error)
     kept: dict[Path, Recording] = {}
-    for file, recording in zip(files, aligned(_named(files, read), muscles), strict=True):
+    for file, recording in zip(read, aligned(_named(list(read), read.values()), muscles), strict=True):
         if original := next((path for path, other in kept.items() if _is_copy(recording, other)), None):
             logger.warning("%s is a copy of %s, and is left out.", file, original)
         else:

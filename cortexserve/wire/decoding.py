@@ -157,6 +157,16 @@ class RecentBins:
 
 
 @dataclass(frozen=True)
+class RecordStatus:
+    """`file` is the stream's record, once any of it is written. `problem` says why the disk does not keep
+    up, and `lost_bins` were left out for that."""
+
+    file: str | None
+    lost_bins: int
+    problem: str | None
+
+
+@dataclass(frozen=True)
 class SessionView(Status):
     """`next` is the number of the next bin. `latency_ms` is the last request's time in the decoder's queue
     and in the decoder. With no server, the fields from `session_id` on are null."""
@@ -166,6 +176,8 @@ class SessionView(Status):
     calibration: CalibrationReport | None = None
     r2_live: float | None = None
     feedback: FeedbackReport | None = None
+    #: Null unless the session is being recorded.
+    record: RecordStatus | None = None
     session_id: str | None = None
     latency_ms: float | None = None
     idle_s: float | None = None

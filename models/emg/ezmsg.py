@@ -10,7 +10,7 @@ import numpy as np
 from ezmsg.util.messages.axisarray import AxisArray
 
 from cortexserve.counts import MAX_COUNT, as_counts, spikes_per_value
-from cortexserve.errors import InputError
+from cortexserve.errors import ConflictError, InputError
 from models.emg.decoders.loading import load_decoder
 from models.emg.session import Session
 
@@ -70,36 +70,73 @@ def _samples(message: AxisArray) -> tuple[np.ndarray, float, float]:
 
 
 class DecoderSettings(ez.Settings):
-    """`decoder` is as for `load_decoder`, and `calibration` a file from `export_calibration`."""
+    """`decoder` is as for `load_decoder`, and `calibration` a file from `export_calibration`.
+
+    With `learn` the readout follows the feedback. `record` is a folder in which to keep the session.
+    """
 
     decoder: str
     calibration: Path | str
     device: str = "auto"
     reuse: bool = False
+    learn: bool = False
+    record: Path | str | None = None
 
 
 class DecoderState(ez.State):
     session: Session
     binner: Binner
     channels: AxisArray.CoordinateAxis
+    r2_live: float | None = None
+    # The number and the time of the last output's first bin.
+    last: tuple[int, float] | None = None
 
 
 class DecoderUnit(ez.Unit):
-    """Spikes in, and EMG out as time × muscles. Each output's `attrs` hold its `start` and `drift`."""
+    """Spikes in, and EMG out as time × muscles. Its `attrs` have `start`, `drift` and `r2_live`.
+
+    Feedback is the true EMG of decoded bins, shaped and timed like the output.
+    """
 
     SETTINGS = DecoderSettings
     STATE = DecoderState
 
     INPUT_SIGNAL = ez.InputStream(AxisArray)
+    INPUT_FEEDBACK = ez.InputStream(AxisArray)
     OUTPUT_SIGNAL = ez.OutputStream(AxisArray)
 
     async def initialize(self) -> None:
         settings = self.SETTINGS
-        session = Session(load_decoder(settings.decoder, settings.device), reuse=settings.reuse)
+        session = Session(
+            load_decoder(settings.decoder, settings.device), reuse=settings.reuse, record=settings.record
+        )
         session.import_calibration(settings.calibration)
         session.check_footing(settings.reuse, uncalibrated=False)
         self.STATE.session, self.STATE.binner = session, Binner(session.bin_size_s)
         self.STATE.channels = AxisArray.CoordinateAxis(data=np.array(session.muscles), dims=["ch"])
+
+    async def shutdown(self) -> None:
+        if session := getattr(self.STATE, "session", None):
+            session.close()
+
+    @ez.subscriber(INPUT_FEEDBACK)
+    async def on_feedback(self, message: AxisArray) -> None:
+        if self.STATE.last is None or not message.data.size:
+            return
+        session, (start, first_s), (emg, step, began_s) = (
+            self.STATE.session,
+            self.STATE.last,
+            _samples(message),
+        )
+        if not math.isclose(step, session.bin_size_s, rel_tol=1e-3):
+            raise InputError(f"Feedback must come in the model's bins of {session.bin_size_s * 1000:g} ms.")
+        first = start + round((began_s - first_s) / step)
+        try:
+            if first + len(emg) > 0:
+                report = session.feedback(emg[max(0, -first) :], max(0, first), learn=self.SETTINGS.learn)
+                self.STATE.r2_live = report.r2_live
+        except ConflictError as error:  # too early or too late, which must not stop the decoding
+            logger.warning("Feedback was left out: %s", error)
 
     @ez.subscriber(INPUT_SIGNAL)
     @ez.publisher(OUTPUT_SIGNAL)
@@ -115,5 +152,6 @@ class DecoderUnit(ez.Unit):
             return
         start, emg = session.next, session.step(counts)
         axes = {"time": AxisArray.TimeAxis(1 / session.bin_size_s, first_s), "ch": self.STATE.channels}
-        attrs = {"start": start, "drift": session.drift}
+        attrs = {"start": start, "drift": session.drift, "r2_live": self.STATE.r2_live}
+        self.STATE.last = start, first_s
         yield self.OUTPUT_SIGNAL, AxisArray(emg, ["time", "ch"], axes, attrs, message.key)

@@ -6,13 +6,14 @@ A notebook, the service, the evaluator and FALCON all calibrate and decode throu
 import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cortexserve.counts import as_counts
-from cortexserve.errors import ConflictError, InputError, NotFoundError
+from cortexserve.errors import ConflictError, InputError, NotFoundError, UnavailableError
 from cortexserve.session import BaseSession
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import (
@@ -34,6 +35,9 @@ from models.emg.decoding import Step, decode_alone, decode_batch, slices
 from models.emg.feedback import Feedback
 from models.emg.state import State
 
+if TYPE_CHECKING:
+    from models.emg.record import Tape
+
 # With no server, lessons are learned here, beside the thread that decodes.
 _LEARNER = ThreadPoolExecutor(1, "learning")
 
@@ -42,12 +46,24 @@ class Session(BaseSession):
     """Calibrates and decodes in this process, with the methods of the client's session.
 
     `reuse` lets it begin on a calibration over 12 hours old, and `uncalibrated` on none, with a checkpoint's
-    own readout. `fit` is its own calibration, if it has one. Use it from one thread at a time.
+    own readout. `fit` is its own calibration, if it has one.
+    With a folder as `record`, its streams and calibrations are kept there. Use it from one thread at a time.
     """
 
     def __init__(
-        self, decoder: Decoder, fit: Fit | None = None, *, reuse: bool = False, uncalibrated: bool = False
+        self,
+        decoder: Decoder,
+        fit: Fit | None = None,
+        *,
+        reuse: bool = False,
+        uncalibrated: bool = False,
+        record: "Path | str | Tape | None" = None,
     ) -> None:
+        if isinstance(record, str | Path):
+            from models.emg.record import Tape
+
+            record = Tape.into(record)
+        self.tape = record
         self.decoder, self.reuse, self.uncalibrated, self.next = decoder, reuse, uncalibrated, 0
         self.fit: Fit | None = None
         self.heard: Feedback | None = None
@@ -86,13 +102,16 @@ class Session(BaseSession):
         counts, parts = as_counts(spikes), []
         # On a copy, so that a failure or Ctrl-C part of the way leaves the session as it was.
         trial = copy.copy(self)
-        trial.state = self.state.copy()
+        trial.state, trial.tape = self.state.copy(), None
         for bins in slices(len(counts), self.decoder.slice_bins):
             parts += step_together([trial], [counts[bins]])
             if progress:
                 progress(len(parts[-1]))
+        emg = np.concatenate(parts)
+        if self.tape:
+            self.tape.add(self.next, counts, emg, trial.state)
         self.state, self.next = trial.state, trial.next
-        return np.concatenate(parts)
+        return emg
 
     def check(self, counts: np.ndarray) -> None:
         """Refuse counts (bins, units) that may not come next."""
@@ -124,6 +143,8 @@ class Session(BaseSession):
     def take(self, counts: np.ndarray, step: Step) -> np.ndarray:
         """Move on past counts that have been taken through the decoder, and give their EMG."""
         emg = self.state.take(self.next, counts, step)
+        if self.tape:
+            self.tape.add(self.next, counts, emg, self.state)
         self.next += len(counts)
         return emg
 
@@ -144,6 +165,8 @@ class Session(BaseSession):
             state.fade_to(calibration)
         else:
             self._state = State.fresh(self.decoder, calibration, fit is not None, state)
+        if self.tape:
+            self.tape.changed(self.decoder, fit, self._state, fades=self._state is state)
         if not (self._state and self._state.trail):
             self.heard = None
         if not (fit and old and fit.learned_bins > old.learned_bins):
@@ -170,6 +193,8 @@ class Session(BaseSession):
             emg = np.where(order >= 0, emg[:, order], np.nan)
         self.heard = self.heard or Feedback(calibration, state.trail, self._scored_from)
         bins = self.heard.add(state.trail, start, emg, learn)
+        if self.tape and bins:
+            self.tape.hear(start, emg)
         if self.fit:
             state.monitor.hear(self.heard.has_fallen(calibration, self.fit.report.r2_after))
         return bins
@@ -195,6 +220,13 @@ class Session(BaseSession):
         self.fit, self._earlier = None, []
         self.reset()
 
+    def close(self) -> None:
+        """Wait until its record, if any, is written. Leaving Python does so too."""
+        if self.tape and not self.tape.writer.flush():
+            raise UnavailableError(
+                self.tape.writer.problem() or "The record is not written yet.", "not_recorded"
+            )
+
     def status(self) -> Status:
         if self._state is None:
             return Status(self.decoder.name)
@@ -211,6 +243,7 @@ class Session(BaseSession):
             calibration=self.fit.report if self.fit else None,
             r2_live=heard.r2_live if heard else None,
             feedback=heard,
+            record=self.tape.status() if self.tape else None,
             recent=self._recent(min(recent, limits.RECENT_BINS)) if recent else None,
         )
 
@@ -222,6 +255,8 @@ class Session(BaseSession):
     def _calibrate(self, request: CalibrationRequest) -> CalibrationReport:
         fit = self.propose(request)
         if fit.report.applied:
+            if self.tape:
+                self.tape.calibrated_on(self.decoder, request, fit)
             self._advance_to(fit)
         return fit.report
 

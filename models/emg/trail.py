@@ -1,4 +1,4 @@
-"""A session's last bins, in and out. Feedback is scored against them, and they are never written to disk."""
+"""A session's last bins, in and out. Feedback is scored against them, and they are kept in memory only."""
 
 import math
 import time

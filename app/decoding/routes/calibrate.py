@@ -17,8 +17,10 @@ from cortexserve.errors import InputError, LimitError
 from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Mode, Window
+from models.emg.calibration.files import Fit
 from models.emg.calibration.fitting import MIN_BINS
 from models.emg.decoder import Decoder
+from models.emg.record import keep_calibration
 
 router = APIRouter(tags=["decoding"])
 
@@ -52,10 +54,19 @@ class CalibrateBody(Body):
 async def calibrate(request: Request, query: Annotated[CalibrateQuery, Query()]) -> CalibrationReport:
     """Weigh today's spikes, and EMG if given, against the calibration in force. A change is stored first."""
     sessions = sessions_of(request)
-    job = partial(bulk.propose, partial(_parse, await read_body(request), query))
-    fit = await sessions.recalibrate(
-        query.session_id, query.decoder, lambda *own: unless_gone(request, sessions.workers.run(job, *own))
-    )
+    job = partial(bulk.propose, partial(_parse, await read_body(request), query), bool(sessions.records))
+    bins = None
+
+    async def make(decoder: str, current: Fit | None) -> Fit:
+        nonlocal bins
+        fit, bins = await unless_gone(request, sessions.workers.run(job, decoder, current))
+        return fit
+
+    fit = await sessions.recalibrate(query.session_id, query.decoder, make)
+    if sessions.records and bins:
+        keep_calibration(
+            sessions.records, query.session_id, sessions.runner(fit.report.decoder).decoder, bins, fit
+        )
     return fit.report
 
 

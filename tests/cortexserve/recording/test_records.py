@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from cortexserve.errors import InputError
-from cortexserve.recording import read_recording, write_recording
+from cortexserve.recording import read_recording, read_recordings, write_recording
 from cortexserve.recording.record import writer as writing
 from cortexserve.recording.record.events import Began, Bins, Truth
 from cortexserve.recording.record.reading import read_record
@@ -84,6 +84,8 @@ def test_cut_or_changed_at_any_byte_it_gives_true_bins_or_an_error(writer, tmp_p
             np.testing.assert_array_equal(day.decoded, EMG[: len(day)])
             lengths.add(len(day))
     assert lengths == {2}
+    path.write_bytes(b"")
+    assert [len(day) for day in read_recordings([tmp_path])] == [4]
 
 
 @pytest.mark.posix

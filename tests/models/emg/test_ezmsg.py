@@ -1,3 +1,5 @@
+import asyncio
+
 import ezmsg.core as ez
 import numpy as np
 import pytest
@@ -5,8 +7,10 @@ from ezmsg.core.graphserver import GraphServer
 from ezmsg.util.messages.axisarray import AxisArray
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import r2_score
 
 from cortexserve.errors import InputError
+from cortexserve.recording import read_recording
 from models.emg import Session, load_decoder
 from models.emg.ezmsg import Binner, DecoderUnit
 from tests.support.decoders import BIN_SIZE_S, day
@@ -47,19 +51,26 @@ def test_a_stream_that_does_not_fit_is_refused(wrong, cause):
         Binner(BIN_SIZE_S).add(wrong)
 
 
-def test_it_decodes_in_a_real_graph_across_a_gap(tmp_path):
+def test_it_decodes_in_a_real_graph_with_a_gap_feedback_and_a_record(tmp_path):
     session, start, answers = Session(load_decoder("linear")), day()[:1200], []
     session.calibrate(start.spikes, start.emg, bin_size_s=BIN_SIZE_S, muscles=start.muscles)
     session.export_calibration(tmp_path / "today")
 
     class Rig(ez.Unit):
         SPIKES = ez.OutputStream(AxisArray)
+        TRUTH = ez.OutputStream(AxisArray)
         EMG = ez.InputStream(AxisArray)
 
         @ez.publisher(SPIKES)
+        @ez.publisher(TRUTH)
         async def fire(self):
             for first in [*range(0, 204, 4), *range(300, 500, 4)]:
                 yield self.SPIKES, message(FINE[first : first + 4], first)
+                if first == 400:
+                    while len(answers) < 60:
+                        await asyncio.sleep(0.001)
+                    yield self.TRUTH, message(day().emg[1230:1270], 30, BIN_SIZE_S)
+                    await asyncio.sleep(0.1)
 
         @ez.subscriber(EMG)
         async def collect(self, answer):
@@ -67,8 +78,8 @@ def test_it_decodes_in_a_real_graph_across_a_gap(tmp_path):
             if len(answers) == 80:
                 raise ez.NormalTermination
 
-    rig, unit = Rig(), DecoderUnit(decoder="linear", calibration=tmp_path / "today")
-    links = (rig.SPIKES, unit.INPUT_SIGNAL), (unit.OUTPUT_SIGNAL, rig.EMG)
+    rig, unit = Rig(), DecoderUnit(decoder="linear", calibration=tmp_path / "today", record=tmp_path)
+    links = (rig.SPIKES, unit.INPUT_SIGNAL), (unit.OUTPUT_SIGNAL, rig.EMG), (rig.TRUTH, unit.INPUT_FEEDBACK)
     server, address = GraphServer(), ("127.0.0.1", free_port())
     server.start(address)
     try:
@@ -82,3 +93,7 @@ def test_it_decodes_in_a_real_graph_across_a_gap(tmp_path):
     assert [answer.attrs["start"] for answer in answers] == numbers.tolist()
     np.testing.assert_allclose([answer.axes["time"].offset for answer in answers], 7 + numbers * BIN_SIZE_S)
     assert tuple(answers[0].axes["ch"].data) == start.muscles
+    known, recorded = np.r_[30:40, 60:70], read_recording(*tmp_path.glob("*.record"))
+    assert np.flatnonzero(np.isfinite(recorded.emg[:, 0])).tolist() == known.tolist()
+    score = r2_score(day().emg[1200 + known], recorded.decoded[known], multioutput="variance_weighted")
+    assert answers[-1].attrs["r2_live"] == pytest.approx(score, abs=1e-4)

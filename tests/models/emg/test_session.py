@@ -99,9 +99,5 @@ def test_a_saved_calibration_keeps_its_output_and_its_age(tmp_path, monkeypatch)
 
 
 def test_it_has_the_methods_of_the_clients_session():
-    assert {name for name in dir(ClientSession) if name[0] != "_"} - set(
-        dir(Session(load_decoder("linear")))
-    ) == {
-        "close",
-        "recoveries",
-    }
+    public = {name for name in dir(ClientSession) if name[0] != "_"}
+    assert public - set(dir(Session(load_decoder("linear")))) == {"recoveries"}
