@@ -76,7 +76,7 @@ def study(tmp_path_factory, everyone):
             matrix[30] = matrix[:, 30] = 0
         np.save(folder / f"{name}.npy", matrix)
     (folder / "damaged.npy").write_bytes(b"junk")
-    rows = {"id": people.ids, "site": people.sites, "dx": people.labels, "mean_fd": people.mean_fd}
+    rows = {"id": people.ids, "site": people.sites, "asd": people.labels, "mean_fd": people.mean_fd}
     frame = pd.DataFrame(rows)
     frame.loc[len(frame)] = "sub-9999", "@home", 1, 0.1
     frame.to_csv(folder / "people.csv", index=False)
