@@ -48,6 +48,21 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_flag("--json", "print the result as JSON")
 
+    def add_study(self) -> None:
+        """What to predict from connectomes, what to adjust for, and whom to leave out."""
+        add = self.add_argument
+        add("--target", metavar="COLUMN", help="what to predict: autism by default, or a number such as age")
+        add("--groups", nargs=2, metavar=("CASE", "CONTROL"), help="the two groups of that column to compare")
+        add(
+            "--covariates",
+            nargs="+",
+            action="extend",
+            metavar="COLUMN",
+            help="adjust for these, and for motion where it is known unless one of them is none",
+        )
+        add("--exclude", type=Path, metavar="FILE", help="scans to leave out: a run's exclude.tsv, or ids")
+        add("--max-fd", type=between(0.001), metavar="MM", help="leave out scans with a greater mean FD")
+
     def add_url(self) -> None:
         self.add_argument("--url", help="the service: CORTEXSERVE_URL, or else http://127.0.0.1:8000")
 

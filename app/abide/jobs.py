@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 from starlette.responses import HTMLResponse, Response
 
+from app.abide.folders import no_room
 from app.abide.reading import check_count
 from app.abide.requests import (
     ClusterRequest,
@@ -35,6 +36,7 @@ from models.connectome.explain import explain
 from models.connectome.findings import motion_effect, site_findings
 from models.connectome.qc import Assessment, usable
 from models.connectome.sites import has_one_diagnosis
+from models.connectome.target import choose_target, describe_columns, offered_targets, same_target
 
 DECIMALS = 6
 
@@ -104,24 +106,17 @@ def cluster(model: ConnectomeModel, job: Job[ClusterRequest]) -> Response:
     if not results:
         del variables["mean_connectivity"]
     embeddings = np.array([results[row].embedding for row in rows]) if results else cohort.vectors
-    found = find_clusters(embeddings, variables, options.max_clusters, options.seed)
+    found = find_clusters(
+        embeddings, variables, options.max_clusters, options.seed, np.array(cohort.people)[rows]
+    )
     members = [
         wire.Member(name, None, None, results[row].flags if results else [])
         for row, name in enumerate(cohort.ids)
     ]
     for row, label, place in zip(rows, found.labels.tolist(), found.coordinates.tolist(), strict=True):
         members[row].cluster, members[row].coordinates = label, place
-    sizes = np.bincount(found.labels)
     return json_response(
-        _pick(
-            wire.ClusterAnswer,
-            found,
-            model=model.name,
-            notice=NOTICE,
-            sizes=sizes,
-            subjects=members,
-            **_account(job),
-        )
+        _pick(wire.ClusterAnswer, found, model=model.name, notice=NOTICE, subjects=members, **_account(job))
     )
 
 
@@ -138,14 +133,25 @@ def new_site(model: ConnectomeModel, job: Job[SiteRequest]) -> tuple[wire.SiteAn
 
 
 def report(model: ConnectomeModel, job: Job[ReportOptions]) -> Response:
-    from app.report.page import CONTENT_POLICY, render_report  # matplotlib takes long to import.
+    from app.report.outputs import zip_outputs  # matplotlib takes long to import.
+    from app.report.page import CONTENT_POLICY, render_report
 
-    options = job.options
-    fit = model.reference is None if options.fit is None else options.fit
-    served, sites = (None, {}) if fit else (model, job.sites(model))
-    results = analyse(job.files, served, sites=sites, offsets=options.offsets, seed=options.seed)
+    options, fit = job.options, job.options.fit
+    if fit is None and model.reference and (options.target or options.groups):
+        wanted = choose_target(job.files.cohort, options.target, options.groups)
+        fit = not (model.scored and same_target(wanted, model.target))
+    served, sites = (None, {}) if (not model.reference if fit is None else fit) else (model, job.sites(model))
+    asked = options.model_dump(exclude={"fit", "format", *ReadOptions.model_fields})
+    results = analyse(job.files, served, sites=sites, exclude=options._listed, **asked)
     headers = {"content-security-policy": CONTENT_POLICY, "cache-control": "no-store"}
-    return HTMLResponse(render_report(results), headers=headers)
+    if options.format == "html":
+        return HTMLResponse(render_report(results), headers=headers)
+    assert job.folder
+    headers["content-disposition"] = 'attachment; filename="results.zip"'
+    try:
+        return Response(zip_outputs(job.folder, results), headers=headers, media_type="application/zip")
+    except OSError as error:
+        raise no_room(error) from None
 
 
 def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
@@ -166,6 +172,8 @@ def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
         n_timepoints=cohort.n_timepoints.tolist(),
         mean_fd=cohort.mean_fd.tolist(),
         phenotype={name[: limits.ID_LENGTH]: column.tolist() for name, column in columns},
+        variables=describe_columns(cohort)[: limits.PHENOTYPE_COLUMNS],
+        targets=[target.describe() for target in offered_targets(cohort)],
         unreadable=[{"file": name, "reason": reason} for name, reason in files.unreadable.items()],
         rows_without_subject=files.rows_without_subject,
         subjects_without_row=files.subjects_without_row,

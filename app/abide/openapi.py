@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from app.abide.requests import BODIES, ReadOptions
+from app.abide.requests import BODIES, ReadOptions, ReportOptions
 from app.http.openapi import BINARY, takes
 from cortexserve.simulate.cohorts import simulate_cohort
 from models.connectome.sites import FEWEST_SUBJECTS
@@ -15,6 +15,7 @@ def takes_subjects(options: type[ReadOptions]) -> dict[str, Any]:
     extra = takes(BODIES[options], npy=True) if options in BODIES else {}
     file = BINARY["schema"]
     files = {"files": {"type": "array", "items": file, "minItems": 1}, "phenotype": file, "atlas_image": file}
+    files |= {"exclude": file} if options is ReportOptions else {}
     form = {
         "type": "object",
         "required": ["files"],

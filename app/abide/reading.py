@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from app.abide.requests import BODIES, ClusterRequest, ReadOptions, Subjects
-from app.abide.uploads import parse_form, read_upload
+from app.abide.requests import BODIES, ClusterRequest, ReadOptions, ReportOptions, Subjects
+from app.abide.uploads import parse_form, read_listed, read_upload
 from app.http.errors import invalid
 from app.http.requests import as_table, parse_json
 from cortexserve.atlas import Atlas
@@ -48,6 +48,10 @@ def read_request(sent: Sent, atlas: Atlas) -> tuple[Any, Files, bool]:
             options = sent.kind.model_validate(sent.query | form.fields)
         except ValidationError as error:
             raise invalid(error.errors(include_input=False)) from None
+        if form.exclude and not isinstance(options, ReportOptions):
+            raise InputError("Only /abide/report takes `exclude`.")
+        if form.exclude and isinstance(options, ReportOptions):
+            options._listed = read_listed(form.exclude, sent.folder)
         files = read_upload(form, sent.folder, atlas, options, strict=kind is not None)
         check_count(len(files.cohort), sent.most)
         if kind is None:

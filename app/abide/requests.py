@@ -9,8 +9,10 @@ from app.http.requests import Body
 from cortexserve.errors import InputError, LimitError
 from cortexserve.wire import limits
 from cortexserve.wire.connectomes import Order, Values
+from models.connectome.analysis.selection import Listed
 from models.connectome.clusters import MOST_CLUSTERS
 from models.connectome.explain import MOST_STEPS
+from models.connectome.statistics import permutations
 
 Item = TypeVar("Item")
 # Without `fail_fast`, a long list of wrong entries would cost an error for each.
@@ -64,10 +66,20 @@ class ReadOptions(BaseModel):
 
 class ReportOptions(ReadOptions):
     fit: bool | None = Field(
-        None, description="Fit tangent on these subjects: the default unless a checkpoint is served"
+        None,
+        description="Fit tangent on these subjects: the default unless a checkpoint for the target is served",
     )
     offsets: Literal["all", "controls", "none"] | None = None
+    target: Id | None = Field(None, description="The column to predict: autism by default")
+    groups: list[Id] | None = Field(None, description="Its case and then its control. Give the field twice")
+    covariates: list[Id] | None = Field(
+        None, description="A field for each column to adjust for. Motion is added unless one is none"
+    )
+    max_fd: float | None = Field(None, gt=0, description="Leave out scans with a greater mean FD, in mm")
+    permutations: int = Field(permutations.DEFAULT, ge=permutations.FEWEST, le=permutations.MOST)
     seed: Seed = 0
+    format: Literal["html", "zip"] = Field("html", description="zip holds all that the command writes")
+    _listed: list[Listed] | None = None  # From the file in the field `exclude`.
 
 
 class SubjectOptions(ReadOptions):
@@ -115,6 +127,8 @@ class Subjects(SubjectOptions, Body):
     phenotype: Annotated[Columns, PlainValidator(_columns, json_schema_input_type=Columns)] | None = None
     read_as: Each[str] | None = None
     flags: Each[Each[ReaderFlag]] | None = None
+    variables: Each[dict[str, Any]] | None = None
+    targets: Each[dict[str, Any]] | None = None
     unreadable: Each[dict[str, str]] | None = None
     rows_without_subject: Each[str] | None = None
     subjects_without_row: Each[str] | None = None

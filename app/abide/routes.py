@@ -96,9 +96,9 @@ async def read(request: Request, options: Annotated[ReadOptions, Query()]) -> Re
 @router.post(
     "/report",
     response_class=Response,
-    responses={200: {"content": {"text/html": {}}}},
+    responses={200: {"content": {"text/html": {}, "application/zip": BINARY}}},
     openapi_extra=takes_subjects(ReportOptions),
 )
 async def report(request: Request, options: Annotated[ReportOptions, Query()]) -> Response:
-    """The self-contained HTML report of `cortexserve cohort`. Nothing is stored."""
+    """The HTML report of `cortexserve cohort`, or a zip of all that it writes. Nothing is stored."""
     return await _serving(request).run(request, jobs.report, options, limits.REPORT_SUBJECTS)

@@ -62,9 +62,8 @@ class Connectomes:
 
     async def _run(self, work: worker.Work, sent: Sent, turn: asyncio.Lock | None) -> Any:
         is_upload = sent.content_type.lower().startswith("multipart/form-data")
-        async with turn or nullcontext():
-            async with upload_folder() if is_upload else nullcontext() as sent.folder:
-                result = await self.workers.run(worker.begin, work, sent)
+        async with turn or nullcontext(), upload_folder() if is_upload else nullcontext() as sent.folder:
+            result = await self.workers.run(worker.begin, work, sent)
             if not isinstance(result, worker.Paused):
                 return result
             self._memory.held += len(result.job)  # A small upload can unpack to a large cohort.

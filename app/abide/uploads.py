@@ -22,8 +22,10 @@ from cortexserve.connectomes.formats.images import load_parcel_image
 from cortexserve.connectomes.phenotype import read_phenotype
 from cortexserve.errors import CortexServeError, InputError, LimitError, as_parameter
 from cortexserve.wire import limits
+from models.connectome.analysis.selection import Listed, read_exclusions
 
-FILE_FIELDS = ("files", "phenotype", "atlas_image")
+FILE_FIELDS = ("files", "phenotype", "atlas_image", "exclude")
+LIST_FIELDS, MOST_FIELDS = ("select", "groups", "covariates"), 64
 PACKED = (".npz", ".mat", ".xlsx")
 DEEPEST, LONGEST_NAME = 8, 240
 
@@ -33,6 +35,7 @@ class Upload:
     files: list[UploadFile]
     phenotype: UploadFile | None
     atlas_image: UploadFile | None
+    exclude: UploadFile | None
     fields: dict[str, Any]
 
 
@@ -45,7 +48,7 @@ def parse_form(content_type: str, body: bytes) -> Upload:
 
     headers = Headers({"content-type": content_type})
     parser = MultiPartParser(
-        headers, whole(), max_files=limits.UPLOAD_FILES, max_fields=32, max_part_size=4096
+        headers, whole(), max_files=limits.UPLOAD_FILES, max_fields=MOST_FIELDS, max_part_size=4096
     )
     parser.spool_max_size = len(body)
     try:
@@ -62,13 +65,21 @@ def parse_form(content_type: str, body: bytes) -> Upload:
         if isinstance(value, str) == (name in files):
             raise InputError(f"Files go in the fields {', '.join(FILE_FIELDS)}, and nothing else does.")
         if isinstance(value, str):
-            fields[name] = [*fields.get(name, ()), value] if name == "select" else value
+            fields[name] = [*fields.get(name, ()), value] if name in LIST_FIELDS else value
         else:
             files[name].append(value)
-    scans, tables, atlases = files.values()
-    if not scans or len(tables) > 1 or len(atlases) > 1:
-        raise InputError(f"{remedy} `phenotype` and `atlas_image` each take at most one.")
-    return Upload(scans, next(iter(tables), None), next(iter(atlases), None), fields)
+    scans, *others = files.values()
+    if not scans or max(map(len, others)) > 1:
+        raise InputError(f"{remedy} `phenotype`, `atlas_image` and `exclude` each take at most one.")
+    table, atlas, exclude = (next(iter(given), None) for given in others)
+    return Upload(scans, table, atlas, exclude, fields)
+
+
+def read_listed(file: UploadFile, folder: Path) -> list[Listed]:
+    try:
+        return read_exclusions(_save(file, folder, "exclude", 1))
+    except OSError as error:
+        raise no_room(error) from None
 
 
 def read_upload(upload: Upload, folder: Path, atlas: Atlas, options: ReadOptions, strict: bool) -> Files:

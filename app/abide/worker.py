@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import safetensors.numpy
@@ -62,6 +63,7 @@ class Job(Generic[Options]):
     options: Options
     files: Files
     sent_npy: bool
+    folder: Path | None = None  # An upload's, which the service removes whatever becomes of the worker.
     stored: dict[str, bytes] | None = None
 
     def sites(self, model: ConnectomeModel) -> dict[str, Arrays]:
@@ -89,7 +91,7 @@ Work = Callable[[ConnectomeModel, Job[Any]], Any]
 
 def begin(model: ConnectomeModel, work: Work, sent: Sent) -> Any:
     """The result of `work`, or `Paused`."""
-    job = Job(*read_request(sent, model.atlas))
+    job = Job(*read_request(sent, model.atlas), sent.folder)
     try:
         return work(model, job)
     except _SitesNeededError as needed:

@@ -1,10 +1,10 @@
-"""QC, subtypes, scores and top edges of a cohort, as TSV tables and an HTML report. Research only."""
+"""QC, prediction, effects and subtypes of a cohort, as TSV tables and an HTML report. Research only."""
 
 import json
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,6 @@ from cortexserve.files import replacing
 if TYPE_CHECKING:
     from models.connectome import Results
 
-REPORT, SUMMARY = "report.html", "summary.json"
 MOST_LISTED = 20
 
 
@@ -25,6 +24,7 @@ def add_options(parser: Parser) -> None:
     parser.add_paths("files", "connectome files, folders of them, or a cohort .npz")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for the tables and the report")
     add("--phenotype", type=Path, metavar="TABLE", help="a table of ids with diagnosis, site, age and sex")
+    parser.add_study()
     add(
         "--checkpoint",
         "--connectome",
@@ -33,27 +33,31 @@ def add_options(parser: Parser) -> None:
     add(
         "--offsets",
         choices=("all", "controls", "none"),
-        help="whom site offsets are estimated from: all by default; none needs a checkpoint",
+        help="whom site offsets are estimated from: all by default, and none with a checkpoint",
     )
     add_reading_options(add)
-    add("--seed", type=between(0, 2**32 - 1), default=0)
+    add("--permutations", type=int, default=1000, metavar="N", help="shuffles behind each p: 1,000")
+    add("--seed", type=between(0, 2**32 - 1), default=0, help="draws the folds and the shuffles")
     parser.add_device()
     parser.add_flag("--overwrite", "replace earlier results in --out")
     parser.add_json()
 
 
 def run(options: Namespace) -> None:
-    import msgspec
-
+    from app.report.outputs import EXCLUDE, MODEL, NAMES, REPORT
     from cortexserve.cohort import read_files
-    from cortexserve.connectomes.phenotype import describe_mismatches
     from models.connectome import analyse, load_connectome_model
-    from models.connectome.analysis.tables import TABLES
+    from models.connectome.analysis.selection import read_exclusions
 
     files, out, phenotype, overwrite = options.files, options.out, options.phenotype, options.overwrite
-    outputs = [out / name for name in (*(f"{table}.tsv" for table in TABLES), SUMMARY, REPORT)]
-    tables = [phenotype] if phenotype else []
-    _check_outputs(outputs, [*files, *tables], overwrite)
+    outputs = [out / name for name in NAMES]
+    if options.checkpoint and Path(options.checkpoint).resolve() == (out / MODEL).resolve():
+        outputs = [path for path in outputs if path.parent != out / MODEL]
+    tables = [path for path in (phenotype, options.exclude) if path]
+    # The new exclusion list holds all that the old one left out, so it may take its place.
+    kept = [path for path in tables if path is phenotype or path.resolve() != (out / EXCLUDE).resolve()]
+    _check_outputs(outputs, [*files, *kept], overwrite)
+    listed = read_exclusions(options.exclude) if options.exclude else None
     model = load_connectome_model(options.checkpoint, options.device) if options.checkpoint else None
 
     with progress_bar() as bar:
@@ -70,17 +74,17 @@ def run(options: Namespace) -> None:
             phenotype,
             **reading_options(options),
             atlas=model.atlas if model else None,
-            exclude=outputs,
+            exclude=[*outputs, *filter(None, [options.exclude])],
             progress=lambda done, total: progress("Reading", done, total),
         )
-        results = analyse(inputs, model, offsets=options.offsets, seed=options.seed, progress=progress)
+        asked = ("target", "groups", "covariates", "max_fd", "permutations", "offsets", "seed")
+        settings = {name: getattr(options, name) for name in asked}
+        results = analyse(inputs, model, exclude=listed, progress=progress, **settings)
         progress("Writing", 0, 1)
-        found = results.summary | {"report": str(out / REPORT)}
-        text = msgspec.json.format(msgspec.json.encode(found)).decode()
         _check_outputs(outputs, [], overwrite)  # Another run may have finished meanwhile.
-        _write(out, results, text)
-    lines = _describe(found, describe_mismatches(inputs, MOST_LISTED))
-    print(json.dumps(json.loads(text), indent=2) if options.json else "\n".join(map(_printable, lines)))
+        _write(out, outputs, results)
+    found = results.summary | {"report": str(out / REPORT)}
+    print(json.dumps(found, indent=2) if options.json else "\n".join(map(_printable, _describe(found))))
 
 
 def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
@@ -95,37 +99,37 @@ def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: b
         raise InputError(f"{existing[0]} exists. Choose another --out, or replace it with --overwrite.")
 
 
-def _write(out: Path, results: "Results", summary: str) -> None:
+def _write(out: Path, outputs: Sequence[Path], results: "Results") -> None:
     """No file is moved into place until all are written, so a failure leaves earlier results whole."""
-    from app.report.page import render_report
-    from app.report.tsv import write_tsv
+    from app.report.outputs import REPORT, write_outputs
 
-    texts = {REPORT: render_report(results), SUMMARY: f"{summary}\n"}
-    with ExitStack() as stack:
-        for name, text in texts.items():
-            stack.enter_context(replacing(out / name)).write_text(text, "utf-8")
-        for name, table in results.tables.items():
-            write_tsv(stack.enter_context(replacing(out / f"{name}.tsv")), table)
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+        write_outputs(Path(scratch), results, report=str(out / REPORT))
+        for path in outputs:
+            if (written := scratch / path.relative_to(out)).exists():
+                with replacing(path) as place:
+                    written.replace(place)
+            else:  # An earlier run's model does not belong to these results.
+                path.unlink(missing_ok=True)
 
 
-def _describe(found: dict[str, Any], mismatches: list[str]) -> list[str]:
-    lines = [f"{found['scans']:,} scans were read. {found['method']}"]
+def _describe(found: dict[str, Any]) -> list[str]:
+    lines = [found["shared_fault"]] if found["shared_fault"] else []
+    lines.append(f"{found['scans']:,} scans of {found['subjects']:,} people were read. {found['method']}")
     for failure in found["unreadable"][:MOST_LISTED]:
         lines.append(f"Unreadable: {failure['file']}: {failure['reason']}")
     if len(found["unreadable"]) > MOST_LISTED:
         lines.append(f"problems.tsv lists all {len(found['unreadable']):,} unreadable files.")
-    lines += mismatches
-    counts = ", ".join(f"{flag} {count:,}" for flag, count in found["flags"].items())
-    lines.append(f"Flagged scans: {found['flagged']:,}" + f" ({counts})" * bool(counts))
+    lines += found["input"]
+    if found["flow"][-1]["scans"] < found["flow"][0]["scans"]:
+        steps = (f"{s['step']} {-s['left_out'] or s['scans']:,}" for s in found["flow"])
+        lines.append(f"Scans: {'; '.join(steps)}.")
     if found["site_findings"]:
         lines.append(f"Findings for whole sites: {len(found['site_findings']):,}")
-    if found["clusters"]:
-        lines.append(found["clusters"]["finding"])
-    pooled = (found["accuracy"] or {}).get("pooled")
-    if pooled and pooled["auc_interval"]:
-        low, high = pooled["auc_interval"]
-        lines.append(f"AUC {pooled['auc']:.3f} ({low:.3f} to {high:.3f}), accuracy {pooled['accuracy']:.3f}")
-    return [*lines, *found["notes"], f"Report: {found['report']}", found["notice"]]
+    for part in ([*found["findings"], *found["notes"]], found["advice"]):
+        lines += ["", *part] if part else []
+    return [*lines, "", f"Report: {found['report']}", found["notice"]]
 
 
 def _printable(line: str) -> str:

@@ -32,12 +32,16 @@ class Plot(NamedTuple):
     legend: list[tuple[str, str, int]]
 
 
-def matrix(vector: np.ndarray) -> str:
-    """One pixel for each edge, with missing ones in black."""
-    values = to_matrices(vector, LARGEST_Z)
-    step, file = -(-len(values) // MOST_PIXELS), io.BytesIO()
-    imsave(file, values[::step, ::step], -LARGEST_Z, LARGEST_Z, _EDGE_COLOURS, "png")
+def matrix(vector: np.ndarray, order: np.ndarray, largest: float = LARGEST_Z) -> str:
+    """One pixel for each edge, with the parcels in `order`, and missing edges in black."""
+    order, file = order[:: -(-len(order) // MOST_PIXELS)], io.BytesIO()
+    imsave(file, to_matrices(vector)[np.ix_(order, order)], -largest, largest, _EDGE_COLOURS, "png")
     return _url(file)
+
+
+def shade(share: float) -> str:
+    """The matrices' colour for a value from −1 to 1."""
+    return to_hex(_EDGE_COLOURS((share + 1) / 2))
 
 
 def scatter(
@@ -45,6 +49,7 @@ def scatter(
     groups: Sequence[str | None],
     names: tuple[str, str],
     colours: dict[str, str] | None = None,
+    diagonal: bool = False,
 ) -> Plot:
     """Points (scans, 2) coloured by group. The groups that get no colour are grey, and lie beneath."""
     sizes = Counter(group for group in groups if group is not None)
@@ -58,6 +63,8 @@ def scatter(
     axes = _axes(*names)
     size = np.clip(12_000 / len(points), 3, 45)
     axes.scatter(points[order, 0], points[order, 1], s=size, c=painted[order], alpha=0.85, linewidths=0)
+    if diagonal:
+        axes.axline((points.mean(), points.mean()), slope=1, color=GREY, linestyle="--", zorder=0)
     legend = [(name, colour, sizes[name]) for name, colour in colours.items() if sizes[name]]
     others = int((painted == GREY).sum())
     return Plot(_picture(axes.figure), legend + [("others", GREY, others)] * bool(others and legend))
@@ -65,7 +72,7 @@ def scatter(
 
 def histogram(values: np.ndarray, groups: Sequence[str | None], name: str, colours: dict[str, str]) -> Plot:
     """Of values from 0 to 1, leaving out NaN."""
-    axes, legend = _axes(name, "Scans"), []
+    axes, legend = _axes(name, "People"), []
     for group, colour in [*colours.items(), (None, GREY)]:
         chosen = values[np.array([one == group for one in groups]) & ~np.isnan(values)]
         if len(chosen):
@@ -74,14 +81,31 @@ def histogram(values: np.ndarray, groups: Sequence[str | None], name: str, colou
     return Plot(_picture(axes.figure), legend)
 
 
-def glass_brain(atlas: Atlas, edges: Sequence[dict[str, Any]]) -> str:
-    """Edges from `explain` on nilearn's glass brain: red where a stronger edge raises the score."""
+def roc(cases: np.ndarray, scores: np.ndarray) -> Plot:
+    """`cases` is a mask of the people who are."""
+    axes, thresholds = _axes("1 − specificity", "Sensitivity"), np.append(np.unique(scores), np.inf)
+    rates = (
+        1 - np.searchsorted(np.sort(scores[group]), thresholds) / group.sum() for group in (~cases, cases)
+    )
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle="--")
+    axes.plot(*rates, color=BLUE, linewidth=2)
+    return Plot(_picture(axes.figure), [])
+
+
+def permutations(null: np.ndarray, value: float, name: str) -> Plot:
+    axes = _axes(name, "Shuffles")
+    axes.hist(null, 30, histtype="stepfilled", color=GREY)
+    axes.axvline(value, color=RED, linewidth=2)
+    return Plot(_picture(axes.figure), [("shuffled labels", GREY, len(null)), ("the true labels", RED, 0)])
+
+
+def glass_brain(atlas: Atlas, edges: np.ndarray, signs: np.ndarray) -> str:
+    """Some edges on nilearn's glass brain: red where the sign is positive, and blue where it is negative."""
     from nilearn.plotting import plot_connectome
 
     weights = np.zeros(atlas.n_edges)
-    for edge in edges:
-        weights[edge["edge"]] = edge["direction"] * edge["importance"]
-    used = np.unique([ends[[edge["edge"] for edge in edges]] for ends in edge_parcels(atlas.n_parcels)])
+    weights[edges] = signs
+    used = np.unique([ends[edges] for ends in edge_parcels(atlas.n_parcels)])
     figure = Figure((10, 3.6))
     plot_connectome(
         to_matrices(np.sign(weights))[np.ix_(used, used)],
@@ -99,7 +123,7 @@ def glass_brain(atlas: Atlas, edges: Sequence[dict[str, Any]]) -> str:
 
 
 def _axes(across: str, up: str) -> Axes:
-    axes = Figure((4.6, 3.6), layout="constrained").subplots()
+    axes = Figure((4.6, 3.6)).add_axes((0.16, 0.14, 0.81, 0.83))
     axes.set_xlabel(across, color=INK, size=10)
     axes.set_ylabel(up, color=INK, size=10)
     axes.spines[["top", "right"]].set_visible(False)

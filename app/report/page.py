@@ -10,60 +10,86 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from app.report import figures
 from app.report.figures import BLUE, RED, Plot
-from models.connectome import Results
+from models.connectome import Results, Target
+from models.connectome.analysis.wording import MEASURES, listing
 from models.connectome.qc import FLAGS
 from models.connectome.tangent.fit import mean_edges
+from models.connectome.target import AUTISM
 
 CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-MOST_FLAGGED, MOST_TO_REVIEW = 60, 6
-DIAGNOSIS_COLOURS = {"ASD": RED, "control": BLUE}
+MOST_FLAGGED, MOST_TO_REVIEW, MOST_EDGES, MOST_NETWORKS = 60, 6, 20, 20
+LEAST_T = 5.0  # The colours reach at least this far, so that chance looks pale.
 
 Row = dict[str, Any]
 
 
 def render_report(results: Results) -> str:
-    cohort, model, summary = results.cohort, results.model, results.summary
-    subjects = _rows(results.tables["subjects"])
+    cohort, summary, atlas = results.cohort, results.summary, results.model.atlas
+    described, subjects = summary["target"], _rows(results.tables["subjects"])
+    target = (
+        Target(described["name"], described["groups"] and tuple(described["groups"])) if described else AUTISM
+    )
     worst_first = sorted(range(len(cohort)), key=lambda row: -(subjects[row]["review_score"] or 0))
-    flagged = [row for row in worst_first if subjects[row]["flags"]]
-    others = [row for row in worst_first if not subjects[row]["flags"]]
-    if model.reference:
-        others = others[:MOST_TO_REVIEW]
+    flagged = [row for row in worst_first if _has_own_fault(subjects[row])]
+    others = [row for row in worst_first if not _has_own_fault(subjects[row])]
+    sizes = Counter(atlas.networks)
+    order = np.argsort([list(sizes).index(network) for network in atlas.networks], kind="stable")
+    bands = [
+        (name, size, colour) for (name, size), colour in zip(sizes.items(), figures.COLOURS, strict=False)
+    ]
 
     def cards(rows: list[int]) -> list[Row]:
-        return [
-            subjects[row] | {"matrix": figures.matrix(cohort.vectors[row])} for row in rows[:MOST_FLAGGED]
-        ]
+        return [subjects[row] | {"matrix": figures.matrix(cohort.vectors[row], order)} for row in rows]
 
     environment = Environment(
-        loader=PackageLoader("app.report", "."),
+        loader=PackageLoader("app.report", "templates"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["number"] = _number
-    explanation = summary["explanation"] if model.atlas.centroids is not None else None
+    environment.filters |= {"number": _number, "p": _p}
+    files, sound = results.tables["files"], results.harmonised if len(results.harmonised) else cohort
     return environment.get_template("report.html").render(
         summary=summary,
+        target=target,
+        measure=MEASURES[target.measure],
+        tables={name: _rows(results.tables[name]) for name in ("sites", "accuracy", "baselines", "networks")},
+        analysed=next(step for step in summary["flow"] if step["step"] == "Analysed"),
+        passed_over=_rows(files[files["status"] == "passed_over"]),
+        site_titles=_site_titles(results.tables["sites"], target),
         policy=CONTENT_POLICY,
         date=datetime.now(UTC).date(),
         meanings=FLAGS,
         largest_z=figures.LARGEST_Z,
-        ranked=bool(model.reference),
-        out_of_fold=subjects[0]["fold"] is not None,
+        shade=figures.shade,
+        ramp=", ".join(map(figures.shade, np.linspace(-1, 1, 11))),
+        bands=bands if 1 < len(sizes) <= MOST_NETWORKS else [],
+        ranked=bool(results.model.reference),
         subjects=subjects,
-        flagged=cards(flagged),
-        others=cards(others),
-        mean_matrix=figures.matrix(mean_edges(cohort.vectors)),
-        sites=_rows(results.tables["sites"]),
-        accuracy=_rows(results.tables["accuracy"]),
+        own_flags=len(flagged),
+        flagged=cards(flagged[:MOST_FLAGGED]),
+        others=cards(others[: MOST_TO_REVIEW if results.model.reference else MOST_FLAGGED]),
+        mean_matrix=figures.matrix(mean_edges(sound.vectors), order),
         readings=Counter(cohort.read_as).most_common(),
         qc_plots=_qc_plots(subjects),
-        embedding_plots=_embedding_plots(results, subjects),
-        score_plot=_score_plot(subjects),
-        brain=explanation and figures.glass_brain(model.atlas, explanation["edges"]),
+        embedding_plots=_embedding_plots(results, subjects, target),
+        prediction_plots=_prediction_plots(results, target),
+        **_attributions(results),
+        **(_effects(results, order) if summary["effects"] else {}),
     )
+
+
+def _has_own_fault(scan: Row) -> bool:
+    return any(FLAGS[flag].severity != "note" for flag in scan["flags"])
+
+
+def _site_titles(sites: pd.DataFrame, target: Target) -> dict[str, str]:
+    titles = {"scans": "Scans", "people": "People", "analysed": "Scans analysed"}
+    titles |= dict(zip(("cases", "controls"), target.groups or (), strict=False))
+    titles |= {"median_target": f"Median {target.name}", "flagged": "Flagged", "median_z": "Median z"}
+    titles |= {"median_timepoints": "Median time points", "median_fd": "Median FD (mm)"}
+    return {name: title for name, title in titles.items() if name in sites and sites[name].fillna(0).any()}
 
 
 def _rows(table: pd.DataFrame) -> list[Row]:
@@ -73,7 +99,7 @@ def _rows(table: pd.DataFrame) -> list[Row]:
 
 def _qc_plots(subjects: list[Row]) -> dict[str, Plot]:
     """The error against what usually drives it."""
-    plots, groups = {}, ["flagged" if row["flags"] else None for row in subjects]
+    plots, groups = {}, ["flagged" if row["severity"] in ("warning", "broken") else None for row in subjects]
     for column, name in {"n_timepoints": "Time points", "mean_fd": "Mean FD (mm)"}.items():
         points = np.array([[row[column], row["z"]] for row in subjects], float)
         known = np.flatnonzero(np.isfinite(points).all(axis=1))
@@ -83,27 +109,90 @@ def _qc_plots(subjects: list[Row]) -> dict[str, Plot]:
     return plots
 
 
-def _embedding_plots(results: Results, subjects: list[Row]) -> dict[str, Plot]:
+def _embedding_plots(results: Results, subjects: list[Row], target: Target) -> dict[str, Plot]:
     if results.coordinates is None:
         return {}
-    points, names = results.coordinates, ("First principal axis", "Second principal axis")
-    groupings = {
-        "By site": ([row["site"] for row in subjects], None),
-        "By cluster": ([f"cluster {row['cluster']}" for row in subjects], None),
-        "By diagnosis": ([row["diagnosis"] for row in subjects], DIAGNOSIS_COLOURS),
+    kept, names = (
+        np.flatnonzero(~np.isnan(results.coordinates[:, 0])),
+        ("First principal axis", "Second principal axis"),
+    )
+    shown = [subjects[row] for row in kept]
+    groupings: dict[str, tuple[list[str | None], dict[str, str] | None]] = {
+        "By site": ([row["site"] for row in shown], None),
+        "By cluster": ([f"cluster {row['cluster']:.0f}" for row in shown], None),
     }
+    if target.groups:
+        groupings["By group"] = [row["observed"] for row in shown], _colours(target)
     return {
-        title: figures.scatter(points, groups, names, colours)
+        title: figures.scatter(results.coordinates[kept], groups, names, colours)
         for title, (groups, colours) in groupings.items()
-        if any(groups)
+        if len(set(groups)) > 1
     }
 
 
-def _score_plot(subjects: list[Row]) -> Plot | None:
-    scores = np.array([row["asd_score"] for row in subjects], float)
-    if np.isnan(scores).all():
+def _colours(target: Target) -> dict[str, str]:
+    return dict(zip(target.groups or (), (RED, BLUE), strict=False))
+
+
+def _prediction_plots(results: Results, target: Target) -> dict[str, tuple[Plot, str]]:
+    """Each with its caption."""
+    scans, result, plots = results.tables["subjects"], results.summary["result"], {}
+    if not results.summary["accuracy"]:
+        return {}
+    how = {"observed": "first" if target.groups else "mean", "prediction": "mean", "site": "first"}
+    people = scans[scans["score"].notna()].groupby("person").agg(how)
+    observed, predicted = people["observed"].to_numpy(), people["prediction"].to_numpy()
+    if result:
+        name = f"{MEASURES[target.measure]} within sites"
+        picture = figures.permutations(
+            results.tables["permutations"]["value"].to_numpy(), result["value"], name
+        )
+        plots["The permutation distribution"] = picture, "p is the share of shuffles that reach the red line."
+    if not target.groups:
+        points, sites = np.column_stack([observed, predicted]), [row["site"] for row in _rows(people)]
+        picture = figures.scatter(points, sites, ("Observed", "Predicted"), diagonal=True)
+        return plots | {"Predicted against observed": (picture, "Differences between sites add to this fit.")}
+    if len(set(observed)) == 2:
+        picture = figures.roc(observed == target.groups[0], predicted)
+        plots["The ROC curve"] = picture, "Over all people. The dashed line is chance."
+    picture = figures.histogram(predicted, list(observed), "Predicted probability", _colours(target))
+    return plots | {"The predictions": (picture, f"The probability of {target.groups[0]}.")}
+
+
+def _attributions(results: Results) -> Row:
+    top = results.tables["edges"].dropna(subset="attribution").head(MOST_EDGES)
+    return {"top_edges": _rows(top), "brain": _brain(results, top, "attribution")}
+
+
+def _effects(results: Results, order: np.ndarray) -> Row:
+    edges, networks = results.tables["edges"], results.tables["networks"]
+    clearest, t = edges.nsmallest(MOST_EDGES, "p"), edges.sort_values("edge")["t"].to_numpy()
+    names = list(dict.fromkeys(results.model.atlas.networks))
+    pairs = {frozenset((row["network_1"], row["network_2"])): row for row in _rows(networks)}
+    grid = {one: [pairs.get(frozenset((one, other))) for other in names] for one in names}
+    largest = float(np.ceil(np.fmax.reduce(np.abs(t), initial=LEAST_T)))
+    return {
+        "adjusted_for": listing(["site", *results.summary["options"]["covariates"]]),
+        "clearest": _rows(clearest),
+        "effect_digits": int(np.clip(2 - np.log10(np.fmax(edges["effect"].abs().max(), 1e-9)), 2, 9)),
+        "effect_brain": _brain(results, clearest[clearest["q_fdr"] < 0.05], "effect"),
+        "t_matrix": figures.matrix(t, order, largest),
+        "largest_t": largest,
+        "largest_network_t": np.fmax.reduce(networks["t"].abs().to_numpy(), initial=LEAST_T),
+        "grid": grid if 1 < len(names) <= MOST_NETWORKS else None,
+    }
+
+
+def _brain(results: Results, edges: pd.DataFrame, signed: str) -> str | None:
+    if edges.empty or results.model.atlas.centroids is None:
         return None
-    return figures.histogram(scores, [row["diagnosis"] for row in subjects], "ASD score", DIAGNOSIS_COLOURS)
+    return figures.glass_brain(
+        results.model.atlas, edges["edge"].to_numpy(), np.sign(edges[signed].to_numpy())
+    )
+
+
+def _p(value: float | None) -> str:
+    return "< 0.001" if value is not None and value < 0.001 else _number(value, 3)
 
 
 def _number(value: float | None, decimals: int = 0) -> str:

@@ -205,7 +205,11 @@ class SiteList:
 
 @dataclass
 class ReadAnswer:
-    """A request for the routes that score, as it stands. null is missing or unknown."""
+    """A request for the routes that score, as it stands. null is missing or unknown.
+
+    `variables` may be a report's target or covariates: each has its `name`, its `kind`, number or text,
+    and the count of each of its `values` if they are few. `targets` are the comparisons that they suggest.
+    """
 
     ids: list[str]
     read_as: list[str]
@@ -224,3 +228,5 @@ class ReadAnswer:
     vectors: list[list[float | None]]
     values: Values = "z"
     order: Order = "upper"
+    variables: list[dict[str, Any]] = field(default_factory=list)
+    targets: list[dict[str, Any]] = field(default_factory=list)

@@ -1,68 +1,148 @@
-"""Accuracy, AUC and reconstruction R² of subjects that a model did not train on."""
+"""How well predictions meet the truth, in people that a model did not train on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cortexserve.cohort import Cohort
 from models.connectome.fitting.offsets import site_rows
-from models.connectome.fitting.splits import subject_numbers
+from models.connectome.fitting.sample import Sample, means
+from models.connectome.target import AUTISM, Target, as_words
 
 BOOTSTRAPS = 500
+# In cross-validation each pair of people counts twice, once with each in training. That doubles the variance
+# of a score near chance, which a bootstrap of the fixed scores cannot see.
+REFITTED = 2**0.5
+
+Figures = dict[str, Any]
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float | None:
     """The chance that a subject labelled 1 outscores one labelled 0, or None without both."""
-    from sklearn.metrics import roc_auc_score
-
-    return float(roc_auc_score(labels, scores)) if 0 < labels.sum() < len(labels) else None
+    return _number(within_sites(labels[:, None], scores[:, None], np.zeros(len(labels), int), "auc")[0])
 
 
-def _resampled_auc(labels: np.ndarray, ranks: np.ndarray, weights: np.ndarray) -> float | None:
-    """scikit-learn would check and sort the scores again for each of a report's thousands of resamples."""
-    positive, negative = (np.bincount(ranks, weights * (labels == label)) for label in (1, 0))
-    pairs = positive.sum() * negative.sum()
-    return float(positive @ (negative.cumsum() - negative / 2) / pairs) if pairs else None
+def within_sites(values: np.ndarray, scores: np.ndarray, sites: np.ndarray, measure: str) -> np.ndarray:
+    """For each column of (people, problems), the `auc` over pairs from one site, or the `r` about each site's
+    means. It is NaN where the values vary within no site, and chance where the scores do not."""
+    from scipy.stats import rankdata
+
+    product, size, other_size = np.zeros((3, max(values.shape[1], scores.shape[1])))
+    for site in np.unique(sites):
+        truth, guess = values[sites == site].astype(float), scores[sites == site]
+        guess = rankdata(guess, axis=0) if measure == "auc" else guess.astype(float)
+        truth, guess = (part - part[0] for part in (truth, guess))  # So that a constant is exactly 0.
+        truth, guess = truth - truth.mean(axis=0), guess - guess.mean(axis=0)
+        product += (truth * guess).sum(axis=0)
+        size += np.square(truth).sum(axis=0) * (len(truth) if measure == "auc" else 1)
+        other_size += np.square(guess).sum(axis=0)
+    size[size == 0] = np.nan
+    return 0.5 + product / size if measure == "auc" else product / np.sqrt(size * other_size + 1e-300)
 
 
-def classification(labels: np.ndarray, logits: np.ndarray, subjects: np.ndarray) -> dict[str, Any] | None:
-    """Figures with 95% intervals from a bootstrap over `subjects`. NaN labels and logits are left out."""
-    known = ~np.isnan(labels + logits)
+def classification(
+    labels: np.ndarray, logits: np.ndarray, subjects: np.ndarray, refitted: bool = False
+) -> Figures | None:
+    """Figures over `subjects`, with 95% intervals. NaN labels and logits are left out."""
+
+    def measures(labels: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+        ranks = np.unique(logits, return_inverse=True)[1]
+        cases, controls = weights * (labels > 0.5), weights * (labels <= 0.5)
+        order, starts = np.argsort(ranks), np.searchsorted(np.sort(ranks), np.arange(ranks.max() + 1))
+        above, below = (np.add.reduceat(part[:, order], starts, axis=1) for part in (cases, controls))
+        hits, rejections = cases @ (logits > 0), controls @ (logits <= 0)
+        cases, controls = cases.sum(axis=1), controls.sum(axis=1)
+        return {
+            "auc": (above * (below.cumsum(axis=1) - below / 2)).sum(axis=1) / (cases * controls),
+            "accuracy": (hits + rejections) / (cases + controls),
+            "majority_rate": np.maximum(cases, controls) / (cases + controls),
+            "sensitivity": hits / cases,
+            "specificity": rejections / controls,
+            "balanced_accuracy": (hits / cases + rejections / controls) / 2,
+        }
+
+    return _figures(labels, logits, subjects, refitted, measures, {"auc": (0, 1), "accuracy": (0, 1)})
+
+
+def regression(
+    values: np.ndarray, predictions: np.ndarray, subjects: np.ndarray, refitted: bool = False
+) -> Figures | None:
+    """The same for a measure. `mae_of_mean` is the mean absolute error of always answering its mean."""
+
+    def measures(values: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+        truth, guess = (part - (weights @ part / len(part))[:, None] for part in (values, predictions))
+        squares = (weights * truth**2).sum(axis=1)
+        return {
+            "r": (weights * truth * guess).sum(axis=1) / np.sqrt(squares * (weights * guess**2).sum(axis=1)),
+            "r2": 1 - weights @ (values - predictions) ** 2 / squares,
+            "mae": weights @ np.abs(values - predictions) / len(values),
+            "mae_of_mean": (weights * np.abs(truth)).sum(axis=1) / len(values),
+        }
+
+    return _figures(values, predictions, subjects, refitted, measures, {"r": (-1, 1), "mae": (0, np.inf)})
+
+
+def _figures(
+    values: np.ndarray,
+    outputs: np.ndarray,
+    subjects: np.ndarray,
+    refitted: bool,
+    measures: Callable[[np.ndarray, np.ndarray, np.ndarray], dict[str, np.ndarray]],
+    bounds: dict[str, tuple[float, float]],
+) -> Figures | None:
+    """`measures` takes each person's means, and weights (resamples, people). `bounds` limit the intervals."""
+    known = ~np.isnan(values + outputs) & (subjects >= 0)
     if not known.any():
         return None
-    labels, logits, subjects = (
-        labels[known],
-        logits[known],
-        np.unique(subjects[known], return_inverse=True)[1],
-    )
-    right, ranks = (logits > 0) == labels, np.unique(logits, return_inverse=True)[1]
-    random, count = np.random.default_rng(0), subjects.max() + 1
-    accuracies, aucs = [], []
-    for _ in range(BOOTSTRAPS):
-        weights = np.bincount(random.integers(count, size=count), minlength=count)[subjects]
-        accuracies.append(np.average(right, weights=weights))
-        aucs.append(_resampled_auc(labels, ranks, weights))
-    defined = [value for value in aucs if value is not None]
-    return {
-        "scans": len(labels),
-        "accuracy": float(right.mean()),
-        "accuracy_interval": np.quantile(accuracies, [0.025, 0.975]).tolist(),
-        "auc": auc(labels, logits),
-        "auc_interval": np.quantile(defined, [0.025, 0.975]).tolist() if defined else None,
-        "majority_rate": float(max(labels.mean(), 1 - labels.mean())),
-    }
+    people = np.unique(subjects[known], return_inverse=True)[1]
+    count, random = int(people.max() + 1), np.random.default_rng(0)
+    resamples = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(BOOTSTRAPS))
+    weights = np.array([np.ones(count), *resamples])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        found = measures(means(values[known], people), means(outputs[known], people), weights)
+    figures: Figures = {"scans": len(people), "people": count}
+    figures |= {name: _number(column[0]) for name, column in found.items()}
+    for name, (least, most) in bounds.items():
+        value, drawn = figures[name], found[name][np.isfinite(found[name])]
+        figures[f"{name}_interval"] = None
+        if value is not None:
+            reach = (np.quantile(drawn, [0.025, 0.975]) - value) * (REFITTED if refitted else 1)
+            figures[f"{name}_interval"] = np.clip(value + reach, least, most).tolist()
+    return figures
 
 
-def score_report(cohort: Cohort, logits: np.ndarray, folds: np.ndarray | None = None) -> dict[str, Any]:
-    """`classification` of held-out `logits`: `pooled`, `by_sex` and, given their numbers, `by_fold`."""
-    subjects = subject_numbers(cohort)
+def figures_for(target: Target) -> Callable[..., Figures | None]:
+    return classification if target.groups else regression
+
+
+def score_report(
+    cohort: Cohort, logits: np.ndarray, folds: np.ndarray | None = None, target: Target = AUTISM
+) -> dict[str, Any]:
+    """The figures of held-out `logits`: `pooled`, `by_sex` and, given their numbers, `by_fold`.
+
+    `within_sites` is the AUC or r among people of one site.
+    """
+    sample = Sample.of(cohort, target, ~np.isnan(logits))
+    values = target.values(cohort)
+
+    def of(rows: np.ndarray | slice) -> Figures | None:
+        return figures_for(target)(values[rows], logits[rows], sample.person[rows], folds is not None)
 
     def by(names: np.ndarray | None) -> dict[str, Any]:
-        groups = site_rows([] if names is None else [str(name) or None for name in names])
-        return {name: classification(cohort.labels[r], logits[r], subjects[r]) for name, r in groups.items()}
+        groups = site_rows([] if names is None else [name or None for name in as_words(names)])
+        return {name: of(rows) for name, rows in groups.items()}
 
+    scores = sample.mean(logits)[:, None]
     return {
-        "pooled": classification(cohort.labels, logits, subjects),
+        "pooled": of(slice(None)),
+        "within_sites": _number(
+            within_sites(sample.values[:, None], scores, sample.sites, target.measure)[0]
+        ),
         "by_sex": by(cohort.phenotype.get("sex")),
         "by_fold": by(None if folds is None else folds + 1),
     }
+
+
+def _number(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None

@@ -10,6 +10,7 @@ from torch import Tensor
 from cortexserve.atlas import Atlas
 from cortexserve.cohort import Cohort
 from cortexserve.errors import ConflictError
+from models.connectome.covariates import Term, code
 from models.connectome.target import AUTISM
 
 NOTICE = "For research only. These results are not a diagnosis and must not guide anyone's care."
@@ -49,6 +50,7 @@ class ConnectomeModel(ABC):
         self.atlas = atlas
         self.centre = centre
         self.sites: dict[str, Arrays] = {}
+        self.covariates: list[Term] = []
         self.reference: Arrays | None = None
         self.fingerprint = ""
         self.metrics: dict[str, Any] = {}
@@ -62,8 +64,20 @@ class ConnectomeModel(ABC):
         """Each subject's output depends on that subject's features alone."""
 
     def adjust(self, logits: np.ndarray, cohort: Cohort) -> np.ndarray:
-        """The `logits` of `run`, allowing for what else is known of each scan."""
-        return logits
+        """The `logits` of `run`, allowing for what else is known of each scan.
+
+        The part that goes with its covariates is removed. A continuous target then takes the mean and spread
+        that it had at the scan's site, if that is a training site.
+        """
+        logits = logits - code(cohort, self.covariates) @ [term.slope for term in self.covariates]
+        lines = [self.sites.get(name or "", {}).get("line", (1, 0)) for name in cohort.sites]
+        spreads, shifts = np.array(lines, float).reshape(-1, 2).T
+        return spreads * logits + shifts
+
+    @property
+    def gradient(self) -> np.ndarray | None:
+        """That of `logits`, as (spaces, edges), if they are linear in the features."""
+        return None
 
     def logits(self, features: Tensor) -> Tensor:
         """The log-odds of `run` as a differentiable function, on `device`."""
@@ -87,6 +101,7 @@ class ConnectomeModel(ABC):
             "embedding_width": self.embedding_width,
             "scored": self.scored,
             "target": self.target.describe() if self.scored else None,
+            "covariates": list(dict.fromkeys(term.column for term in self.covariates)),
             "sites": sorted(self.sites),
             "device": str(self.device),
             "metrics": self.metrics,

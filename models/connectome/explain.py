@@ -1,4 +1,4 @@
-"""The edges behind a score, by captum's integrated gradients."""
+"""The edges behind a score, by integrated gradients."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,7 +24,8 @@ class Explanation:
 
     `edges` gives the top ones by mean absolute attribution, with the fields of `wire.connectomes.Edge`.
     `completeness_error` is the worst subject's gap between its attributions' sum and its `logit_change`.
-    `attributions` and `importances` cover all edges.
+    `attributions`, `importances` and `directions` cover all edges. In a group like the training subjects,
+    the mean attribution is near 0 whatever the edge does, and only `directions` gives its sign.
     """
 
     subjects: int
@@ -33,6 +34,7 @@ class Explanation:
     completeness_error: float
     attributions: np.ndarray
     importances: np.ndarray
+    directions: np.ndarray
 
 
 def explain(
@@ -78,12 +80,15 @@ def explain(
         }
         for edge in np.argsort(-absolute)[:top]
     ]
-    return Explanation(count, edges, change / count, error, signed, absolute)
+    return Explanation(count, edges, change / count, error, signed, absolute, np.where(direction >= 0, 1, -1))
 
 
 @torch.inference_mode(False)
 def _integrate(model: ConnectomeModel, features: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Attributions shaped like `features`, and each subject's log-odds minus the baseline's."""
+    if (gradient := model.gradient) is not None:  # The integral of a constant needs no steps.
+        exact = (features - model.centre) * gradient
+        return exact, exact.sum(axis=(1, 2))
     inputs, baseline = (torch.tensor(array, device=model.device) for array in (features, model.centre[None]))
     with torch.no_grad():
         change = model.logits(inputs) - model.logits(baseline)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cortexserve.atlas import atlas_for, edge_parcels, parcel_count
+from cortexserve.atlas import edge_parcels
 from cortexserve.cohort import Cohort
 from cortexserve.wire.connectomes import Motion, SiteFinding
 from cortexserve.wire.flags import headline
 from models.connectome.fitting.offsets import site_rows
-from models.connectome.fitting.splits import slices
+from models.connectome.fitting.sample import means
+from models.connectome.fitting.splits import slices, subject_numbers
 from models.connectome.qc import FLAGS, HIGH_ERROR, Assessment
 
 FEWEST_IN_SITE, SITE_SHARE, HIGH_SITE_ERROR = 5, 0.6, 2.0
@@ -73,18 +74,25 @@ class MotionEffect(Motion):
 
 
 def motion_effect(cohort: Cohort) -> MotionEffect | None:
-    """None unless ten subjects, beyond one for each further site, have motion values that differ."""
+    """None unless ten people, beyond one for each further site, have motion values that differ.
+
+    A person counts once, by the mean of their scans.
+    """
     from scipy import stats
 
-    rows = np.flatnonzero(np.isfinite(cohort.mean_fd))
+    known, people = np.isfinite(cohort.mean_fd), np.full(len(cohort), -1)
+    _, firsts, people[known] = np.unique(
+        subject_numbers(cohort)[known], return_index=True, return_inverse=True
+    )
+    rows, moved = np.flatnonzero(known)[firsts], means(cohort.mean_fd, people)
     groups = list(site_rows([cohort.sites[row] or "" for row in rows]).values())
-    if len(rows) - len(groups) + 1 < FEWEST_WITH_MOTION or not np.ptp(cohort.mean_fd[rows]):
+    if len(rows) - len(groups) + 1 < FEWEST_WITH_MOTION or not np.ptp(moved):
         return None
     r, freedom = np.zeros((2, cohort.vectors.shape[1]))
     for columns in slices(len(r), 256):
-        edges = cohort.vectors[rows, columns].astype(float)
+        edges = means(cohort.vectors[:, columns], people).astype(float)
         seen = ~np.isnan(edges)
-        edges, motion = np.nan_to_num(edges), cohort.mean_fd[rows, None] * seen
+        edges, motion = np.nan_to_num(edges), moved[:, None] * seen
         for group in groups:
             counts = seen[group].sum(axis=0)
             freedom[columns] += np.maximum(counts - 1, 0)
@@ -94,7 +102,7 @@ def motion_effect(cohort: Cohort) -> MotionEffect | None:
         r[columns] = (edges * motion).sum(axis=0) / np.maximum(norms, 1e-9)
     freedom = np.maximum(freedom - 1, 1)
     p = 2 * stats.t.sf(np.abs(r) * np.sqrt(freedom / np.maximum(1 - r**2, 1e-12)), freedom)
-    atlas, dependence = atlas_for(parcel_count(len(r))), None
+    atlas, dependence = cohort.atlas, None
     if atlas.centroids is not None and np.ptp(r):
         first, second = edge_parcels(atlas.n_parcels)
         lengths = np.linalg.norm(atlas.centroids[first] - atlas.centroids[second], axis=1)

@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cortexserve.atlas import atlas_for, schaefer100
+from cortexserve.atlas import Atlas, atlas_for, schaefer100
 from cortexserve.errors import CheckpointError, InputError
 from models.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.cortex.model import CortexModel
+from models.connectome.covariates import Term
 from models.connectome.networks import Networks
 from models.connectome.tangent.model import TangentModel
 from models.connectome.target import Target
@@ -39,11 +41,12 @@ def from_checkpoint(
         )
     chosen = choose_device(str(device) if kind is CortexModel else "cpu")
     try:
-        model = kind.from_state(atlas_for(config["parcels"]), config, tensors, chosen)
+        model = kind.from_state(_atlas(config), config, tensors, chosen)
         if model.centre.shape[1] != model.atlas.n_edges:
             raise ValueError("the weights and the atlas differ in size")
         if target := config.get("target"):
             model.target = Target(target["name"], target["groups"] and tuple(target["groups"]))
+        model.covariates = [Term(**term) for term in config.get("covariates", ())]
         model.reference = _group(tensors, "reference.") or None
         for number, name in enumerate(config["sites"]):
             model.sites[name] = _group(tensors, f"sites.{number}.")
@@ -71,8 +74,21 @@ def save_connectome_model(folder: Path, model: ConnectomeModel, metrics: dict[st
         "atlas": model.atlas.name,
         "parcels": model.atlas.n_parcels,
     }
-    config |= {"target": model.target.describe()}
+    config |= {"target": model.target.describe(), "covariates": [term._asdict() for term in model.covariates]}
+    usual = atlas_for(model.atlas.n_parcels)
+    if (atlas := model.atlas) != usual or (atlas.centroids is None) != (usual.centroids is None):
+        centroids = None if atlas.centroids is None else np.nan_to_num(atlas.centroids).tolist()
+        config |= {"parcel_names": atlas.parcels, "networks": atlas.networks, "centroids": centroids}
     save_checkpoint(folder, {**config, **settings, "sites": list(model.sites)}, tensors, metrics, readme)
+
+
+def _atlas(config: dict[str, Any]) -> Atlas:
+    if "parcel_names" not in config:
+        return atlas_for(config["parcels"])
+    names, networks, centroids = config["parcel_names"], config["networks"], config["centroids"]
+    if len({len(names), len(networks), len(centroids or names)}) > 1:
+        raise ValueError("the atlas's lists differ in length")
+    return Atlas(config["atlas"], tuple(names), tuple(networks), centroids and np.array(centroids, float))
 
 
 def _group(tensors: dict[str, Tensor], prefix: str) -> Arrays:

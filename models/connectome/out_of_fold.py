@@ -1,4 +1,4 @@
-"""Assessing a cohort with `tangent` fitted on the cohort itself, and no subject by a model that saw it."""
+"""Assessing a cohort with `tangent` fitted on the cohort itself, and nobody by a model that saw them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,17 +9,23 @@ import numpy as np
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.fitting.offsets import check_offsets, remove_offsets
-from models.connectome.fitting.splits import count_subjects, fold_numbers, rarer_label_count, slices
-from models.connectome.qc import Assessment, assess, prepare
-from models.connectome.tangent.fit import fit_tangent
+from models.connectome.fitting.sample import Sample, person_numbers
+from models.connectome.fitting.splits import count_subjects, order_by_content, slices
+from models.connectome.qc import Assessment, assess, prepare, usable
+from models.connectome.statistics.permutations import FEWEST, Shuffles, deal_folds
+from models.connectome.statistics.prediction import FOLDS, Prediction, cross_validated, repeats_for
+from models.connectome.tangent.fit import Settings, add_score, fit_embedder
 from models.connectome.tangent.model import TangentModel
+from models.connectome.target import AUTISM
 
-FOLDS = 5
 FEWEST_SUBJECTS = 10
+
+# Told the stage's name, how much of it is done, and how much there is.
+Progress = Callable[[str, int, int], object]
 
 
 class OutOfFold(NamedTuple):
-    """`model` is fitted on everyone, for `explain` or to save. `folds` gives each scan's fold."""
+    """`model` is fitted on everyone, for `explain` or to save. `folds` has −1 for a scan in no fit."""
 
     assessments: list[Assessment]
     folds: np.ndarray
@@ -29,36 +35,69 @@ class OutOfFold(NamedTuple):
 def out_of_fold(
     cohort: Cohort, offsets: str = "all", seed: int = 0, progress: Callable[[int, int], object] | None = None
 ) -> OutOfFold:
-    """Scores and QC come from the fold's model. There are scores if each diagnosis has five subjects.
-
-    Each fold has axes of its own, so embeddings come from the model of everyone, which makes them
-    comparable. `progress` is told how many fits are done, and how many there are.
-    """
-    if count_subjects(cohort) < FEWEST_SUBJECTS:
+    """The assessments of `analyse`, for autism and with no covariates. `progress` is told of each fold."""
+    rows = order_by_content(cohort)
+    rows = rows[usable(cohort)[rows]]
+    if count_subjects(fitted := cohort.take(rows)) < FEWEST_SUBJECTS:
         raise InputError(
             f"Fitting needs at least {FEWEST_SUBJECTS} different subjects. Use networks or a checkpoint.",
             "too_few_subjects",
         )
-    check_offsets(cohort, offsets)
-    if rarer_label_count(cohort) < FOLDS:  # controls stay known, since offsets may be estimated from them
-        cohort = replace(cohort, labels=np.where(cohort.labels == 0, 0, np.nan))
-    folds = fold_numbers(cohort, FOLDS)
-    results: dict[int, Assessment] = {}
-    for fold in range(FOLDS):
-        held = np.flatnonzero(folds == fold)
-        model = fit_tangent(cohort.take(folds != fold), offsets, seed)
-        results.update(zip(held.tolist(), assess(model, cohort.take(held)), strict=True))
-        if progress:
-            progress(fold + 1, FOLDS + 1)
-    model = fit_tangent(cohort, offsets, seed)
-    assessments = [results[row] for row in range(len(cohort))]
-    embedder = TangentModel(model.atlas, model.centre[:1], model.components)  # skips the costly tangent space
-    sites = {name: {"offset": site["offset"][:1]} for name, site in model.sites.items()}
-    for rows in slices(len(cohort)):
-        edges, _ = prepare(embedder, cohort.vectors[rows])
-        remove_offsets(edges, cohort.sites[rows], sites)
-        for assessment, embedding in zip(assessments[rows], embedder.run(edges).embeddings, strict=True):
-            assessment.embedding = embedding
-    if progress:
-        progress(FOLDS + 1, FOLDS + 1)
-    return OutOfFold(assessments, folds, model)
+    check_offsets(fitted, offsets)
+    sample, settings = Sample.of(fitted, AUTISM), Settings(offsets, seed)
+    told = progress or (lambda done, total: None)
+    return fit_and_assess(cohort, rows, sample, settings, FEWEST, lambda _, *counts: told(*counts))[0]
+
+
+def can_predict(sample: Sample, offsets: str) -> bool:
+    return sample.support(within_sites=offsets != "none") >= FOLDS
+
+
+def fit_and_assess(
+    everyone: Cohort, rows: np.ndarray, sample: Sample, settings: Settings, shuffles: int, progress: Progress
+) -> tuple[OutOfFold, Prediction | None]:
+    """Fit on `sample.cohort`, which is those `rows` of `everyone`, and assess all of `everyone`.
+
+    QC comes from the first repeat of the folds. Each fold has axes of its own, so embeddings come from the
+    model of all rows, which makes them comparable. That model also predicts for people outside the sample.
+    """
+    cohort, people = sample.cohort, person_numbers(sample.cohort)
+    strata = np.unique([site or "" for site in cohort.sites], return_inverse=True)[1]
+    strata = strata[np.unique(people, return_index=True)[1]] - len(cohort)
+    strata[people[sample.first_scans]] = sample.sites
+    repeats = deal_folds(strata, FOLDS, repeats_for(len(strata)), settings.seed)[:, people]
+    progress("Fitting tangent", 0, FOLDS + 1)
+    embedder, others = fit_embedder(cohort, repeats[0], settings, each_fold=True)
+    found: dict[int, Assessment] = {}
+    folds = np.full(len(everyone), -1)
+    folds[rows] = repeats[0]
+    for fold, judge in enumerate([embedder, *others], -1):
+        for part in slices((folds == fold).sum(), 512):
+            held = np.flatnonzero(folds == fold)[part]
+            found |= dict(zip(held, assess(judge, everyone.take(held)), strict=True))
+        progress("Fitting tangent", fold + 2, FOLDS + 1)
+    assessments = [found[row] for row in range(len(everyone))]
+    for part in slices(len(cohort)):
+        edges, _ = prepare(embedder, cohort.vectors[part])
+        remove_offsets(edges, cohort.sites[part], embedder.sites)
+        for row, embedding in zip(rows[part], embedder.run(edges).embeddings, strict=True):
+            assessments[row].embedding = embedding
+    if not can_predict(sample, settings.offsets):
+        return OutOfFold(assessments, folds, embedder), None
+
+    progress("Predicting, and shuffling the labels", 0, 1)
+    model, score, logits = add_score(embedder, sample, settings, whitened=False)
+    orders = Shuffles(sample.sites, shuffles, settings.seed)
+    prediction = cross_validated(score, repeats[:, sample.first_scans], orders)
+    logits = np.where(sample.person >= 0, prediction.logits[sample.person], logits)
+    for row, logit, value in zip(rows, logits.tolist(), model.target.predict(logits).tolist(), strict=True):
+        # Nothing is withheld as unlike the training data, since the cohort is its own standard.
+        assessments[row] = replace(
+            assessments[row],
+            logit=logit,
+            prediction=value,
+            asd_score=value if model.target.is_autism else None,
+            withheld=None,
+            trained_on=False,
+        )
+    return OutOfFold(assessments, folds, model), prediction

@@ -12,7 +12,7 @@ from cortexserve.cohort import Cohort
 from cortexserve.connectomes.formats.columns import ASD, CONTROL, plain, role_of
 from cortexserve.errors import InputError
 
-MOST_NAMED = 12
+MOST_NAMED, MOST_DESCRIBED = 12, 20
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Target:
     @property
     def kind(self) -> str:
         return "groups" if self.groups else "continuous"
+
+    @property
+    def measure(self) -> str:
+        return "auc" if self.groups else "r"
 
     @property
     def is_autism(self) -> bool:
@@ -152,6 +156,24 @@ def offered_targets(cohort: Cohort, fewest: int = 5) -> list[Target]:
         if control and len(counts) <= MOST_NAMED:
             offers += [Target(name, (word, control)) for word in words if word != control]
     return offers
+
+
+def describe_columns(cohort: Cohort) -> list[dict[str, Any]]:
+    """Each column's `name` and `kind`, and the count of each of its `values` if they are few."""
+    described = []
+    for name, column in columns(cohort).items():
+        counts = Counter(word for word in as_words(column) if word)
+        values = dict(counts.most_common()) if len(counts) <= MOST_DESCRIBED else {}
+        described.append({"name": name, "kind": "number" if is_numeric(column) else "text", "values": values})
+    return described
+
+
+def same_target(first: Target, second: Target) -> bool:
+    """Whether a model of one predicts the other, though its column may have another name."""
+    if first.groups and second.groups:
+        words = [list(map(_key, groups)) for groups in (first.groups, second.groups)]
+        return words[0] == words[1] or (first.is_autism and second.is_autism)
+    return first.groups == second.groups and plain(first.name) == plain(second.name)
 
 
 def _column_with(cohort: Cohort, groups: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """Train a connectome model on a cohort. It is for research, not diagnosis."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cortexserve.commandline import between, track
-from cortexserve.connectomes.options import add_reading_options, reading_options
+from cortexserve.connectomes.options import add_reading_options
 from cortexserve.errors import InputError
 from training.core.options import override, read_config, training_parser
 
@@ -19,10 +18,10 @@ if TYPE_CHECKING:
 
     from cortexserve.cohort import Cohort
     from models.connectome.base import ConnectomeModel
+    from models.connectome.target import Target
     from training.abide.cross_validation import Fit
 
 FEWEST_SUBJECTS = 12
-MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ def parse(arguments: Sequence[str] | None) -> "Namespace":
     add("--recipe", choices=("teacher", "card"), default="teacher", help="how to train cortex")
     add("--phenotype", type=Path, metavar="TABLE", help="diagnosis, site, age and sex by subject")
     add_reading_options(add)
+    parser.add_study()
     add("--holdout", type=between(0.0, 0.5), default=0.2, help="the share kept for scoring; 0 trains on all")
     add("--offsets", choices=("all", "controls", "none"), default="all", help="whom site offsets come from")
     parser.add_flag("--cross-validate", "also report five folds of subjects, and of sites")
@@ -46,42 +46,29 @@ def parse(arguments: Sequence[str] | None) -> "Namespace":
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
-    from cortexserve.cohort import read_cohort
     from models.checkpoints import push_checkpoint
     from models.connectome.fitting.offsets import check_offsets
     from models.connectome.fitting.splits import count_subjects
     from models.devices import choose_device
+    from training.abide.reading import read_study
     from training.core.loop import check_folder, processes, rank
 
     check_folder(options.out, options.resume)
-    cohort = _without_broken(read_cohort(options.data, options.phenotype, **reading_options(options)))
+    cohort, target, covariates = read_study(options)
     if count_subjects(cohort) < FEWEST_SUBJECTS:
         raise InputError(f"Training needs at least {FEWEST_SUBJECTS} different subjects.", "too_few_subjects")
     check_offsets(cohort, options.offsets)
     with processes(choose_device(options.device)) as device:
-        _train(cohort, options, device)
+        _train(cohort, target, covariates, options, device)
         if options.push_to_hub and not rank():
             print(f"Pushed to {push_checkpoint(options.out, options.push_to_hub)}")
 
 
-def _without_broken(cohort: "Cohort") -> "Cohort":
-    """The usable scans, after a warning of what most scans share and of each that is left out."""
-    from cortexserve.wire.flags import headline, withholding_flag
-    from models.connectome.qc.screening import screened_flags
-
-    flags, logger = screened_flags(cohort), logging.getLogger(__name__)
-    if shared := headline(flags):
-        logger.warning(shared)
-    causes = [withholding_flag(own) for own in flags]
-    for cause in dict.fromkeys(filter(None, causes)):
-        names = [name for name, own in zip(cohort.ids, causes, strict=True) if own == cause]
-        some = ", ".join(map(repr, names[:MOST_NAMED])) + ", ..." * (len(names) > MOST_NAMED)
-        logger.warning("Left out for %s: %d of %d scans (%s).", cause, len(names), len(cohort), some)
-    return cohort.take([cause is None for cause in causes]) if any(causes) else cohort
-
-
-def fitter(options: "Namespace", edges: int, device: "torch.device") -> tuple["Fit", dict[str, Any]]:
-    """A function that fits the chosen model to a cohort, and its settings."""
+def fitter(
+    options: "Namespace", edges: int, device: "torch.device", **study: Any
+) -> tuple["Fit", dict[str, Any]]:
+    """A function that fits the chosen model to a cohort, and its settings. `study` may give the `target`
+    and the `covariates`."""
     from models.connectome.cortex.network import CortexConfig
     from models.connectome.tangent.fit import fit_tangent
     from training.abide.cortex import fit_cortex
@@ -92,14 +79,16 @@ def fitter(options: "Namespace", edges: int, device: "torch.device") -> tuple["F
         (settings,) = override(read_config(options.config, {}), TangentSettings())
         if settings.embedding < 1:
             raise InputError("embedding must be at least 1.")
-        return partial(fit_tangent, width=settings.embedding, **common), common
+        return partial(fit_tangent, width=settings.embedding, **common, **study), common
     sizes, recipe = override(read_config(options.config, SMALL), CortexConfig(), RECIPES[options.recipe])
     sizes, recipe = replace(sizes, edges=edges), replace(recipe, steps=options.steps or recipe.steps)
-    fit = partial(fit_cortex, sizes=sizes, recipe=recipe, device=device, **common)
+    fit = partial(fit_cortex, sizes=sizes, recipe=recipe, device=device, **common, **study)
     return fit, {"recipe": options.recipe, **asdict(recipe), **common}
 
 
-def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> None:
+def _train(
+    cohort: "Cohort", target: "Target", covariates: list[str], options: "Namespace", device: "torch.device"
+) -> None:
     from models.connectome.base import NOTICE
     from models.connectome.fitting.splits import hold_out
     from models.connectome.loading import save_connectome_model
@@ -107,11 +96,11 @@ def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> No
     from training.abide.readme import connectome_readme, describe_subjects, results_table
     from training.core.loop import rank
 
-    fit, settings = fitter(options, cohort.vectors.shape[1], device)
+    fit, settings = fitter(options, cohort.vectors.shape[1], device, target=target, covariates=covariates)
     training, unseen = hold_out(cohort, options.holdout) if options.holdout else (cohort, None)
-    metrics = {"training": settings, "training_subjects": describe_subjects(training)}
+    metrics = {"training": settings, "training_subjects": describe_subjects(training, target)}
     if options.cross_validate:
-        report = cross_validate(cohort, fit, options.offsets, not options.skip_sites_out, track)
+        report = cross_validate(cohort, fit, options.offsets, not options.skip_sites_out, track, target)
         metrics["cross_validation"] = report
         if not rank():
             print(f"Cross-validation\n\n{results_table(report)}\n", flush=True)
@@ -120,7 +109,7 @@ def _train(cohort: "Cohort", options: "Namespace", device: "torch.device") -> No
         if model.metrics:
             metrics["inner_split"] = model.metrics
         if unseen:
-            metrics["held_out"] = summarise(unseen, held_out(model, training, unseen))
+            metrics["held_out"] = summarise(unseen, held_out(model, training, unseen), target=target)
         save_connectome_model(options.out, model, metrics, connectome_readme(model, metrics))
 
     if options.model == "cortex":

@@ -7,15 +7,17 @@ import numpy as np
 
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
-from models.connectome.accuracy import classification, score_report
+from models.connectome.accuracy import figures_for, score_report
 from models.connectome.base import ConnectomeModel
 from models.connectome.fitting.offsets import fit_offsets, remove_offsets, site_rows
-from models.connectome.fitting.ridge import fit_score
+from models.connectome.fitting.sample import Sample
+from models.connectome.fitting.score import fit_adjustments, fit_score
 from models.connectome.fitting.splits import fold_numbers, slices, subject_numbers
 from models.connectome.networks import Networks
 from models.connectome.qc import assess, prepare
 from models.connectome.sites import estimate_site
-from models.connectome.tangent.fit import mean_edges, site_groups
+from models.connectome.tangent.fit import mean_edges
+from models.connectome.target import AUTISM, Target
 
 FOLDS = 5
 
@@ -24,7 +26,7 @@ Track = Callable[[list[Any], str], Iterable[Any]]
 
 
 class HeldOut(NamedTuple):
-    """By scan: log-odds (NaN without a score), the model's squared error and the mean connectome's."""
+    """By scan: the output (NaN without a score), the model's squared error and the mean connectome's."""
 
     logits: np.ndarray
     errors: np.ndarray
@@ -41,9 +43,11 @@ def held_out(model: ConnectomeModel, training: Cohort, unseen: Cohort) -> HeldOu
     )
 
 
-def summarise(cohort: Cohort, found: HeldOut, folds: np.ndarray | None = None) -> dict[str, Any]:
+def summarise(
+    cohort: Cohort, found: HeldOut, folds: np.ndarray | None = None, target: Target = AUTISM
+) -> dict[str, Any]:
     r2 = 1 - found.errors.sum() / max(found.mean_errors.sum(), 1e-12)
-    return {**score_report(cohort, found.logits, folds), "reconstruction_r2": float(r2)}
+    return {**score_report(cohort, found.logits, folds, target), "reconstruction_r2": float(r2)}
 
 
 def cross_validate(
@@ -52,6 +56,7 @@ def cross_validate(
     offsets: str = "all",
     leave_sites_out: bool = True,
     track: Track = lambda items, description: items,
+    target: Target = AUTISM,
 ) -> dict[str, Any]:
     """Five stratified folds of subjects with their scores pooled, then up to five folds of whole sites."""
     folds, subjects = fold_numbers(cohort, FOLDS), subject_numbers(cohort)
@@ -62,27 +67,31 @@ def cross_validate(
         model = fit(training)
         figures[:, held] = held_out(model, training, unseen)
         baseline[held] = _ridge(model, training, unseen, offsets) if model.scored else np.nan
-    report = summarise(cohort, HeldOut(*figures), folds)
-    report["ridge_baseline"] = classification(cohort.labels, baseline, subjects)
+    report = summarise(cohort, HeldOut(*figures), folds, target)
+    report["ridge_baseline"] = figures_for(target)(target.values(cohort), baseline, subjects, True)
     if leave_sites_out and report["pooled"]:
-        report["sites_left_out"] = _sites_left_out(cohort, fit, offsets, track)
+        report["sites_left_out"] = _sites_left_out(cohort, fit, offsets, track, target)
     return report
 
 
 def _ridge(model: ConnectomeModel, training: Cohort, unseen: Cohort, offsets: str) -> np.ndarray:
-    """Log-odds from a ridge on the harmonised edges."""
+    """Outputs of a ridge on the harmonised edges."""
     filler = Networks(model.atlas)
     (known, _), (new, _) = prepare(filler, training.vectors), prepare(filler, unseen.vectors)
     sites = fit_offsets(known, training, offsets)
     remove_offsets(known, training.sites, sites)
     remove_offsets(new, unseen.sites, sites)
-    centre = known[:, 0].mean(axis=0)
-    groups = site_groups(training, offsets)
-    weights = fit_score(known[:, 0] - centre, training.labels, fold_numbers(training), groups)
-    return (new[:, 0] - centre) @ weights[:-1] + weights[-1]
+    sample, by_site = Sample.of(training, model.target), offsets != "none"
+    score = fit_score(known[:, 0], sample, model.covariates, by_site)
+    weights, filler.sites = score.weights(), sites
+    logits = known[:, 0] @ weights
+    fit_adjustments(filler, logits, sample, model.covariates, by_site)
+    return filler.adjust(new[:, 0] @ weights - sample.mean(logits).mean() + score.bias, unseen)
 
 
-def _sites_left_out(cohort: Cohort, fit: Fit, offsets: str, track: Track) -> dict[str, Any] | None:
+def _sites_left_out(
+    cohort: Cohort, fit: Fit, offsets: str, track: Track, target: Target
+) -> dict[str, Any] | None:
     """Unseen sites as they come, and with an offset estimated from their own subjects, without labels."""
     sites, subjects = site_rows(cohort.sites), subject_numbers(cohort)
     if len(sites) < 2:
@@ -107,10 +116,9 @@ def _sites_left_out(cohort: Cohort, fit: Fit, offsets: str, track: Track) -> dic
             except InputError:  # too small a site for an offset
                 continue
             adapted[rows] = np.array([result.logit for result in assess(model, unseen, added)], float)
+    figures, values = figures_for(target), target.values(cohort)
     return {
-        "without_offset": classification(cohort.labels, plain, subjects),
-        "with_offset": classification(cohort.labels, adapted, subjects),
-        "by_site": {
-            name: classification(cohort.labels[r], adapted[r], subjects[r]) for name, r in sites.items()
-        },
+        "without_offset": figures(values, plain, subjects, True),
+        "with_offset": figures(values, adapted, subjects, True),
+        "by_site": {name: figures(values[r], adapted[r], subjects[r]) for name, r in sites.items()},
     }

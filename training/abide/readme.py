@@ -6,22 +6,42 @@ import numpy as np
 
 from cortexserve.cohort import Cohort
 from models.connectome.base import NOTICE, ConnectomeModel
+from models.connectome.target import Target
+
+GROUP_FIGURES = {
+    "accuracy": "Accuracy (95% CI)",
+    "auc": "AUC (95% CI)",
+    "majority_rate": "Majority rate",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+}
+MEASURE_FIGURES = {"r": "r (95% CI)", "mae": "Mean error (95% CI)", "mae_of_mean": "The mean's error"}
 
 
-def describe_subjects(cohort: Cohort) -> dict[str, Any]:
+def describe_subjects(cohort: Cohort, target: Target) -> dict[str, Any]:
     """Whom a model was trained on, as counts and ranges."""
     sex, age = cohort.phenotype.get("sex", np.array([], str)), cohort.phenotype.get("age", np.array([]))
     ages = age[np.isfinite(age)] if age.dtype.kind in "fiu" else []
     return {
         "scans": len(cohort),
-        "subjects": len(set(cohort.ids)),
-        "asd": int((cohort.labels == 1).sum()),
-        "controls": int((cohort.labels == 0).sum()),
+        "subjects": len(set(cohort.people)),
+        "target": _describe_target(cohort, target),
         "sites": len(set(cohort.sites) - {None}),
         "male": int((sex == "M").sum()),
         "female": int((sex == "F").sum()),
         "age_range": [float(min(ages)), float(max(ages))] if len(ages) else None,
     }
+
+
+def _describe_target(cohort: Cohort, target: Target) -> str:
+    values = target.values(cohort)
+    if np.isnan(values).all():
+        return "none"
+    if not target.groups:
+        return f"{target.name}, from {np.nanmin(values):g} to {np.nanmax(values):g}"
+    return (
+        f"{target.name}: {(values == 1).sum()} {target.groups[0]}, {(values == 0).sum()} {target.groups[1]}"
+    )
 
 
 def results_table(report: dict[str, Any]) -> str:
@@ -36,26 +56,28 @@ def results_table(report: dict[str, Any]) -> str:
         "Ridge on the edges": report.get("ridge_baseline"),
     }
     lines = [
-        f"| {name} | {row['scans']} | {_interval(row, 'accuracy')} | {_interval(row, 'auc')} "
-        f"| {row['majority_rate']:.3f} |"
-        for name, row in rows.items()
-        if row
-    ]
-    header = [
-        "| Subjects | Scans | Accuracy (95% CI) | AUC (95% CI) | Majority rate |",
-        "|---|---|---|---|---|",
-    ]
-    r2 = (
         f"Reconstruction R² against the training subjects' mean connectome: {report['reconstruction_r2']:.3f}"
-    )
-    return "\n".join([*header, *lines, "", r2] if lines else [r2])
+    ]
+    if not report["pooled"]:
+        return lines[0]
+    titles = GROUP_FIGURES if "auc" in report["pooled"] else MEASURE_FIGURES
+    table = [["Subjects", "Scans", *titles.values()], ["---"] * (2 + len(titles))]
+    table += [
+        [name, str(row["scans"]), *(_figure(row, key) for key in titles)] for name, row in rows.items() if row
+    ]
+    if report["within_sites"] is not None:
+        measure = "AUC" if titles is GROUP_FIGURES else "r"
+        lines.insert(
+            0, f"{measure} within sites, which site alone cannot raise: {report['within_sites']:.3f}\n"
+        )
+    return "\n".join([*(f"| {' | '.join(cells)} |" for cells in table), "", *lines])
 
 
-def _interval(figures: dict[str, Any], name: str) -> str:
+def _figure(figures: dict[str, Any], name: str) -> str:
     if figures[name] is None:
         return "n/a"
-    low, high = figures[f"{name}_interval"]
-    return f"{figures[name]:.3f} ({low:.3f} to {high:.3f})"
+    interval = figures.get(f"{name}_interval")
+    return f"{figures[name]:.3f}" + (" ({:.3f} to {:.3f})".format(*interval) if interval else "")
 
 
 def connectome_readme(model: ConnectomeModel, metrics: dict[str, Any]) -> str:
@@ -67,7 +89,8 @@ def connectome_readme(model: ConnectomeModel, metrics: dict[str, Any]) -> str:
     results = "".join(
         f"## {titles[name]}\n\n{results_table(metrics[name])}\n\n" for name in titles if name in metrics
     )
-    score = ", and scores their likeness to the training subjects with ASD" if model.scored else ""
+    score = f", and predicts {model.target.title}" if model.scored else ""
+    covariates = ", ".join(model.describe()["covariates"])
     return f"""---
 library_name: cortexserve
 tags: [fmri, connectome, research]
@@ -86,7 +109,8 @@ To serve it, set `CORTEXSERVE_CONNECTOME` to its folder or its `hf://` name.
 | | |
 |---|---|
 | Scans | {people["scans"]}, of {people["subjects"]} subjects at {people["sites"]} named sites |
-| Diagnosis | {people["asd"]} ASD, {people["controls"]} controls |
+| Target | {people["target"]} |
+| Adjusted for | {covariates or "site alone"} |
 | Sex | {sex or "not recorded"} |
 | Age | {ages or "not recorded"} |
 

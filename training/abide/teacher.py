@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cortexserve.atlas import to_matrices, to_vectors
 from models.connectome.cortex.network import Cortex
 from models.connectome.fitting.offsets import remove_offsets, site_rows
-from models.connectome.fitting.ridge import solve_ridges
+from models.connectome.fitting.ridge import Ridge
 from models.connectome.fitting.splits import slices
 from models.connectome.tangent.model import TangentModel
 from models.connectome.tangent.space import map_eigenvalues
@@ -103,8 +103,8 @@ def _linear_score(teacher: TangentModel, inputs: np.ndarray, logits: np.ndarray)
         return to_vectors(whitener @ to_matrices(vectors) @ whitener)
 
     whitened = np.vstack([whiten(inputs[rows]) for rows in slices(len(inputs))])
-    everyone = np.ones((1, len(logits)), bool)
-    return whiten(solve_ridges(whitened, logits[None], everyone, np.array([STUDENT_PENALTY])))
+    ridge = Ridge(whitened.astype(np.float32, copy=False), np.ones((len(logits), 1)), STUDENT_PENALTY)
+    return whiten(ridge.weights(logits)[None])
 
 
 def _pass_through(perceptron: nn.Sequential, into: Tensor, out_of: Tensor) -> None:

@@ -8,9 +8,18 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from cortexserve import __version__
+from cortexserve.atlas import edge_parcels
 from cortexserve.cohort import Cohort
-from models.connectome.analysis.tables import TABLES, Study
+from cortexserve.connectomes.phenotype import describe_mismatches
+from cortexserve.wire.flags import by_severity
+from models.connectome.analysis import methods, wording
+from models.connectome.analysis.study import Study
+from models.connectome.analysis.tables import TABLES
 from models.connectome.base import NOTICE, ConnectomeModel
+from models.connectome.findings import shared_fault
+from models.connectome.fitting.offsets import remove_offsets
+from models.connectome.statistics.prediction import motion_dependence
+from models.connectome.target import offered_targets
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -20,13 +29,15 @@ if TYPE_CHECKING:
 class Results:
     """`tables` holds a data frame for each TSV file of `cortexserve cohort`, and `summary` its summary.json.
 
-    `coordinates` places each scan on the embedding's two principal axes, if there are enough scans.
+    `harmonised` holds the scans that were kept, less their sites' offsets. `coordinates` places each scan of
+    `cohort` on the embedding's two principal axes, if there are enough, with NaN for one that was not kept.
     """
 
     summary: dict[str, Any]
     tables: dict[str, "DataFrame"] = field(repr=False)
     model: ConnectomeModel = field(repr=False)
     cohort: Cohort = field(repr=False)
+    harmonised: Cohort = field(repr=False)
     coordinates: np.ndarray | None = field(repr=False)
 
     @classmethod
@@ -34,35 +45,80 @@ class Results:
         import pandas as pd  # The service and the trainers import this package, and start sooner without it.
 
         tables = {name: pd.DataFrame(columns(study)) for name, columns in TABLES.items()}
-        coordinates = study.clusters.coordinates if study.clusters else None
-        return cls(_summary(study), tables, study.model, study.files.cohort, coordinates)
+        coordinates = study.spread(study.clusters.coordinates) if study.clusters else None
+        harmonised = study.files.cohort.take(np.sort(study.rows))
+        sites = {
+            name: {"offset": site["offset"][0]} for name, site in {**study.model.sites, **study.sites}.items()
+        }
+        remove_offsets(harmonised.vectors, harmonised.sites, sites)
+        return cls(_summary(study), tables, study.model, study.files.cohort, harmonised, coordinates)
+
+    def harmonised_edges(self) -> "DataFrame":
+        """`harmonised` with a row for each scan, under its id, and a column for each pair of parcels."""
+        import pandas as pd
+
+        atlas = self.model.atlas
+        pairs = pd.MultiIndex.from_arrays(
+            [np.array(atlas.parcels)[end] for end in edge_parcels(atlas.n_parcels)]
+        )
+        return pd.DataFrame(self.harmonised.vectors, pd.Index(self.harmonised.ids, name="id"), pairs)
 
 
 def _summary(study: Study) -> dict[str, Any]:
-    files, cohort, clusters = study.files, study.files.cohort, study.clusters
-    return {
+    files, cohort, sample, found = study.files, study.files.cohort, study.sample, study.prediction
+    flags = Counter(flag for one in study.assessments for flag in one.flags if flag != "unknown_site")
+    explanation = study.explanation and _fields(
+        study.explanation, ["attributions", "importances", "directions"]
+    )
+    for edge in explanation["edges"] if explanation else ():
+        edge["attribution"] = edge["direction"] * edge["importance"]
+    summary: dict[str, Any] = {
         "notice": NOTICE,
         "version": __version__,
+        "shared_fault": shared_fault(study.assessments),
         "model": study.model.name,
-        "atlas": study.model.atlas.name,
-        "method": study.method,
-        "notes": study.notes,
+        "fitted": study.folds is not None,
+        "atlas": sample.cohort.atlas.name,
+        "target": sample.target.describe() if len(sample) or study.model.scored else None,
+        "targets_offered": [target.describe() for target in offered_targets(cohort)]
+        if not len(sample)
+        else [],
+        "options": asdict(study.options),
+        "result": found and found.result(),
+        "baselines": [{key: None if v != v else v for key, v in row.items()} for row in study.baselines],
+        "motion_dependence": found and motion_dependence(found),
+        "effects": study.effects
+        and {"edges": _passing(study.effects.edges), "networks": _passing(study.effects.networks)},
         "scans": len(cohort),
-        "subjects": len(set(cohort.ids)),
+        "subjects": len(set(study.flow.people)),
         "sites": len(set(cohort.sites) - {None}),
-        "flagged": sum(bool(one.flags) for one in study.assessments),
-        "flags": dict(Counter(flag for one in study.assessments for flag in one.flags).most_common()),
+        "flow": study.flow.steps,
+        "flagged": int(study.flagged.sum()),
+        "flags": {flag: flags[flag] for flag in by_severity(flags)},
         "site_findings": [asdict(finding) for finding in study.findings],
-        "duplicates": [[cohort.ids[row] for row in group] for group in study.duplicates],
+        "duplicates": sorted([cohort.ids[row] for row in group] for group in study.duplicates),
         "motion": study.motion and _fields(study.motion, without=["correlations"]),
         "accuracy": study.accuracy,
-        "clusters": clusters
-        and {"sizes": np.bincount(clusters.labels).tolist(), **_fields(clusters, ["labels", "coordinates"])},
-        "explanation": study.explanation and _fields(study.explanation, ["attributions", "importances"]),
+        "clusters": study.clusters and _fields(study.clusters, ["labels", "coordinates"]),
+        "explanation": explanation,
+        "input": describe_mismatches(files),
+        "columns": files.columns,
         "unreadable": [{"file": name, "reason": why} for name, why in files.unreadable.items()],
         "rows_without_subject": files.rows_without_subject,
         "subjects_without_row": files.subjects_without_row,
     }
+    return summary | {
+        "findings": wording.findings(study, summary),
+        "advice": wording.advice(study, summary),
+        "notes": wording.notes(study, summary),
+        "method": methods.in_short(study),
+        "methods": methods.in_full(study),
+    }
+
+
+def _passing(tests: dict[str, np.ndarray]) -> dict[str, int]:
+    passed = {"tested": ~np.isnan(tests["p"]), "fdr": tests["q_fdr"] < 0.05, "fwe": tests["p_fwe"] < 0.05}
+    return {name: int(mask.sum()) for name, mask in passed.items()}
 
 
 def _fields(source: object, without: Sequence[str]) -> dict[str, Any]:

@@ -1,42 +1,50 @@
 """Every analysis of one cohort, in the order that they build on each other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from cortexserve.atlas import atlas_for, parcel_count
 from cortexserve.cohort import Cohort, Files
 from cortexserve.errors import InputError
 from models.connectome.accuracy import score_report
+from models.connectome.analysis.applying import apply_model
+from models.connectome.analysis.planning import plan, target_for
 from models.connectome.analysis.results import Results
-from models.connectome.analysis.tables import Study
+from models.connectome.analysis.selection import Listed, read_exclusions
+from models.connectome.analysis.study import Options, Study
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.clusters import FEWEST_SUBJECTS as FEWEST_TO_CLUSTER
-from models.connectome.clusters import covariates, find_clusters
-from models.connectome.duplicates import flag_duplicates
+from models.connectome.clusters import covariates as cluster_variables
+from models.connectome.clusters import find_clusters
+from models.connectome.covariates import choose_covariates, terms_of
 from models.connectome.explain import explain
 from models.connectome.findings import motion_effect, site_findings
-from models.connectome.fitting.offsets import check_offsets, site_confounding, site_rows
-from models.connectome.fitting.splits import count_subjects, slices
+from models.connectome.fitting.offsets import OFFSETS, check_offsets
+from models.connectome.fitting.sample import person_numbers
+from models.connectome.fitting.splits import count_subjects
 from models.connectome.loading import load_connectome_model
-from models.connectome.networks import Networks
-from models.connectome.out_of_fold import FEWEST_SUBJECTS, FOLDS, out_of_fold
-from models.connectome.qc import Assessment, assess
-from models.connectome.sites import estimate_site, has_one_diagnosis
+from models.connectome.out_of_fold import FEWEST_SUBJECTS, Progress, can_predict, fit_and_assess
+from models.connectome.qc import NO_TARGET, assess
+from models.connectome.statistics import permutations as shuffling
+from models.connectome.statistics.effects import find_effects
+from models.connectome.statistics.prediction import baselines
+from models.connectome.tangent.fit import Settings
 
 TOP_EDGES = 20
-
-# Told the stage's name, how much of it is done, and how much there is.
-Progress = Callable[[str, int, int], object]
 
 
 def analyse(
     cohort: Cohort | Files,
     model: ConnectomeModel | str | Path | None = None,
     *,
+    target: str | None = None,
+    groups: Sequence[str] | None = None,
+    covariates: Sequence[str] | None = None,
+    exclude: str | Path | Iterable[str | Listed] | None = None,
+    max_fd: float | None = None,
+    permutations: int = shuffling.DEFAULT,
     sites: Mapping[str, Arrays] | None = None,
     offsets: str | None = None,
     seed: int = 0,
@@ -45,131 +53,79 @@ def analyse(
 ) -> Results:
     """All that `cortexserve cohort` writes. Without `model`, it fits `tangent` on the cohort itself.
 
-    `model` may be a checkpoint's source, to load on `device`, and `sites` are those of `estimate_site`.
-    `offsets` defaults to "all" for a fit, and to "none" for a given model: its unknown sites are flagged.
+    `target` is a column, and `groups` its case and control; with neither, the target is autism, or the
+    model's. Motion joins the `covariates` unless they are empty or hold "none". `exclude` is a file, ids, or
+    an earlier result's `exclude` table. `model` may be a checkpoint's source, to load on `device`, and
+    `sites` are those of `estimate_site`. `offsets` defaults to "all" for a fit, and to "none" for a model.
     """
     files = cohort if isinstance(cohort, Files) else Files(cohort)
-    cohort = files.cohort
+    if offsets not in (None, *OFFSETS):
+        raise InputError(f"offsets must be one of {', '.join(OFFSETS)}.")
+    if not shuffling.FEWEST <= permutations <= shuffling.MOST:
+        raise InputError(f"permutations must be from {shuffling.FEWEST} to {shuffling.MOST:,}.")
     if isinstance(model, str | Path):
         model = load_connectome_model(model, device)
-    if model:
-        study = _apply(files, model, dict(sites or {}), offsets or "none", progress)
-    elif count_subjects(cohort) >= FEWEST_SUBJECTS:
-        study = _fit(files, offsets or "all", seed, progress)
-    else:
-        model = Networks(atlas_for(parcel_count(cohort.vectors.shape[1])))
-        unplaced = assess(model, replace(cohort, sites=[]))
-        method = (
-            f"With under {FEWEST_SUBJECTS} different subjects nothing can be fitted, so the built-in "
-            "networks model was used. It names faults, but gives no score, no z and no site offsets."
-        )
-        study = Study(files, model, method, unplaced)
-    unlabelled = int(np.isnan(cohort.labels).sum())
-    if 0 < unlabelled < len(cohort):
-        study.notes.append(f"Scans with no diagnosis of ASD or control: {unlabelled:,} of {len(cohort):,}.")
-    if site_confounding(cohort.labels, cohort.sites):
-        study.notes.append(
-            "Site is confounded with diagnosis in this cohort, so scores, accuracy and top edges may only "
-            "tell the scanners apart."
-        )
-
+    chosen = target_for(files.cohort, model, target, groups)
+    names = choose_covariates(files.cohort, chosen, covariates)
+    options = Options(names, offsets or ("none" if model else "all"), max_fd, permutations, seed)
     progress("Checking the cohort", 0, 1)
-    study.duplicates = flag_duplicates(study.assessments, cohort.vectors)
-    study.findings, study.assessments = site_findings(study.assessments, cohort.sites)
-    study.motion = motion_effect(cohort)
-    if len(cohort) >= FEWEST_TO_CLUSTER:
-        progress("Looking for subtypes", 0, 1)
-        embeddings = np.array([one.embedding for one in study.assessments])
-        study.clusters = find_clusters(embeddings, covariates(cohort), seed=seed)
-    if any(one.logit is not None for one in study.assessments):
-        progress("Explaining the scores", 0, 1)
-        study.explanation = explain(study.model, cohort, study.sites, TOP_EDGES)
-        if study.folds is not None or offsets != "controls":
-            study.accuracy = _accuracy(study)
+    listed = [] if exclude is None else read_exclusions(exclude)
+    study = plan(files, model, chosen, options, covariates or (), listed)
+
+    if model:
+        apply_model(study, sites or {}, progress)
+    elif count_subjects(study.sample.cohort) >= FEWEST_SUBJECTS:
+        _fit(study, progress)
+    else:
+        study.assessments = assess(study.model, replace(files.cohort, sites=[]))
+    _check(study, progress)
+    _test(study, progress)
     return Results.of(study)
 
 
-def _fit(files: Files, offsets: str, seed: int, progress: Progress) -> Study:
-    cohort = files.cohort
-    progress("Fitting tangent", 0, FOLDS + 1)
-    assessments, folds, model = out_of_fold(
-        cohort, offsets, seed, lambda done, total: progress("Fitting tangent", done, total)
+def _fit(study: Study, progress: Progress) -> None:
+    sample, options = study.sample, study.options
+    if options.offsets == "controls" or not can_predict(sample, options.offsets):
+        check_offsets(sample.cohort, options.offsets)
+    settings = Settings(options.offsets, options.seed, terms=terms_of(sample.cohort, options.covariates))
+    (study.assessments, study.folds, study.model), study.prediction = fit_and_assess(
+        study.files.cohort, study.rows, sample, settings, options.permutations, progress
     )
-    method = (
-        f"tangent was fitted on this cohort in {FOLDS} folds, so each scan's QC and score come from a fit "
-        "that never saw its subject. Embeddings and top edges come from a fit on everyone."
-    )
-    if any(cohort.sites):
-        whom = {"all": "all training subjects", "controls": "the training controls"}.get(offsets)
-        method += f" Site offsets were estimated from {whom}." if whom else " No site offset was removed."
-    study = Study(files, model, method, assessments, folds=folds)
-    if not model.scored:
-        study.notes.append(f"There are no scores: they need {FOLDS} subjects with ASD and {FOLDS} controls.")
-    return study
-
-
-def _apply(
-    files: Files, model: ConnectomeModel, sites: dict[str, Arrays], offsets: str, progress: Progress
-) -> Study:
-    cohort, notes = files.cohort, []
-    check_offsets(cohort, offsets)
-    new = {
-        name: rows for name, rows in site_rows(cohort.sites).items() if name not in {**model.sites, **sites}
-    }
-    if new and offsets == "none":
-        notes.append(
-            f"The model has no offset for {len(new)} of the sites, so none was removed there. To estimate "
-            "them from this cohort, set offsets to all or controls."
-        )
-    elif new:
-        estimated = {name: site for name in new if (site := _site(model, cohort.take(new[name]), offsets))}
-        sites |= estimated
-        notes.append(
-            f"Offsets for {len(estimated)} of {len(new)} new sites were estimated from their own "
-            + (
-                "controls. That uses diagnoses, so no accuracy is given."
-                if offsets == "controls"
-                else "scans."
+    for row, one in enumerate(study.assessments):
+        if one.withheld == NO_TARGET:
+            one.withheld = (
+                f"left_out: {study.flow.reasons[row]}."
+                if study.prediction
+                else "no_target: No target could be predicted in this cohort."
             )
-            + " The others have too few subjects." * (len(estimated) < len(new))
-        )
-    assessments: list[Assessment] = []
-    for rows in slices(len(cohort)):
-        progress("Assessing scans", len(assessments), len(cohort))
-        assessments += assess(model, cohort.take(rows), sites)
-    method = (
-        f"The {model.name} model {model.fingerprint[:12]} was used as it is. Its scores and z hold only for "
-        "subjects that it was not trained on."
-        if model.reference
-        else f"The built-in {model.name} model was used. It names faults, but gives no score and no z."
-    )
-    return Study(files, model, method, assessments, sites, notes=notes)
 
 
-def _site(model: ConnectomeModel, cohort: Cohort, offsets: str) -> Arrays | None:
-    if offsets == "all" and has_one_diagnosis(cohort):
-        raise InputError(
-            "All subjects of a new site have one diagnosis, so removing their mean would remove it too. Use",
-            "sites_confounded",
-            option="offsets",
-            value=["controls", "none"],
-        )
-    try:
-        return estimate_site(model, cohort, cohort.labels == 0 if offsets == "controls" else None)
-    except InputError as error:
-        if error.code != "too_few_subjects":
-            raise
-        return None
+def _check(study: Study, progress: Progress) -> None:
+    kept = study.sample.cohort
+    for row in (row for group in study.duplicates for row in group):
+        study.assessments[row].flags = list(dict.fromkeys([*study.assessments[row].flags, "duplicate"]))
+    study.findings, study.own = site_findings(study.assessments, study.files.cohort.sites)
+    if count_subjects(kept) >= FEWEST_TO_CLUSTER:
+        progress("Looking for subtypes", 0, 1)
+        study.motion = motion_effect(kept)
+        embeddings = np.array([study.assessments[row].embedding for row in study.rows])
+        variables = cluster_variables(kept)
+        variables.pop("participant_id", None)
+        study.clusters = find_clusters(embeddings, variables, 6, study.options.seed, person_numbers(kept))
 
 
-def _accuracy(study: Study) -> dict[str, Any] | None:
-    logits = np.array([None if one.asd_score is None else one.logit for one in study.assessments], float)
-    report = score_report(study.files.cohort, logits, study.folds)
-    if not report["pooled"]:
-        return None
-    interval = report["pooled"]["auc_interval"]
-    if interval and interval[0] <= 0.5:
-        study.notes.append(
-            "The scores do not tell the diagnoses apart beyond chance, so the top edges may be noise."
-        )
-    return report
+def _test(study: Study, progress: Progress) -> None:
+    sample, options, found = study.sample, study.options, study.prediction
+    if found:
+        logits = np.where(found.sample.person >= 0, found.logits[found.sample.person], np.nan)
+        folds = None if study.folds is None else study.folds[study.rows]
+        study.accuracy = score_report(sample.cohort, logits, folds, sample.target)
+        study.baselines = baselines(found, options.covariates, options.seed)
+    if can_predict(sample, "all"):
+        progress("Testing each edge", 0, 1)
+        shuffles = shuffling.Shuffles(sample.sites, options.permutations, options.seed)
+        study.effects = find_effects(sample, options.covariates, shuffles)
+    if (predicted := ~np.isnan(study.numbers("prediction")[study.rows])).any():
+        progress("Explaining the predictions", 0, 1)
+        explained = sample.cohort if predicted.all() else sample.cohort.take(predicted)
+        study.explanation = explain(study.model, explained, study.sites, TOP_EDGES)

@@ -1,79 +1,97 @@
-"""What the steps of an analysis find, and that as the columns of each table."""
+"""What a study found, as the columns of each table."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from cortexserve.atlas import edge_parcels
-from cortexserve.cohort import Files
-from cortexserve.wire.connectomes import SiteFinding
-from models.connectome.base import Arrays, ConnectomeModel
-from models.connectome.clusters import Clusters
-from models.connectome.explain import Explanation
-from models.connectome.findings import MotionEffect
+from cortexserve.wire.connectomes import FileUse, SiteFinding
+from cortexserve.wire.flags import FLAGS
+from models.connectome.analysis.selection import scan_key, sessions_of
+from models.connectome.analysis.study import Study
 from models.connectome.fitting.offsets import site_rows
-from models.connectome.qc import Assessment
-
-DIAGNOSES = {1: "ASD", 0: "control"}
+from models.connectome.statistics.effects import COLUMNS
+from models.connectome.target import AUTISM, as_words, columns, find_column
 
 Columns = dict[str, Any]
 
 
-@dataclass
-class Study:
-    """`assessments` keep only a scan's own flags: what its whole site shares is in `findings`.
-
-    `folds` is set if the model was fitted on this cohort. `notes` say what a reader must know to judge it.
-    """
-
-    files: Files
-    model: ConnectomeModel
-    method: str
-    assessments: list[Assessment]
-    sites: Mapping[str, Arrays] = field(default_factory=dict)
-    folds: np.ndarray | None = None
-    notes: list[str] = field(default_factory=list)
-    findings: list[SiteFinding] = field(default_factory=list)
-    duplicates: list[list[int]] = field(default_factory=list)
-    motion: MotionEffect | None = None
-    clusters: Clusters | None = None
-    accuracy: dict[str, Any] | None = None
-    explanation: Explanation | None = None
-
-    def numbers(self, name: str) -> np.ndarray:
-        """One field of every assessment, with NaN for None."""
-        return np.array([getattr(one, name) for one in self.assessments], float)
-
-
 def _subjects(study: Study) -> Columns:
-    cohort, assessments = study.files.cohort, study.assessments
+    cohort, own, target, found = study.files.cohort, study.own, study.sample.target, study.prediction
     originals = {row: group[row == group[0]] for group in study.duplicates for row in group}
-    shared: dict[str | None, list[str]] = {}
-    for finding in study.findings:
-        shared.setdefault(finding.site, []).append(finding.flag)
+    known, column = columns(cohort), find_column(cohort, target.name)
+    names = {
+        number: name for name, number in sorted(zip(cohort.people, study.flow.people, strict=True))[::-1]
+    }
+    scores = np.nan if found is None else np.append(found.scores, np.nan)[found.sample.person]
     return {
         "id": cohort.ids,
-        "session": cohort.phenotype["session"].astype(str) if "session" in cohort.phenotype else None,
+        "session": [word or None for word in sessions_of(cohort)],
+        "person": [names[number] for number in study.flow.people],
         "site": cohort.sites,
-        "diagnosis": [DIAGNOSES.get(label) for label in cohort.labels],
+        "diagnosis": [{1: "ASD", 0: "control"}.get(label) for label in cohort.labels],
+        "target": target.name if len(study.sample) or study.model.scored else None,
+        "observed": _observed(study, known[column]) if column else None,
+        "prediction": study.numbers("prediction"),
+        "withheld": [one.withheld for one in own],
         "asd_score": study.numbers("asd_score"),
-        "fold": np.nan if study.folds is None else study.folds + 1,
-        "cluster": study.clusters.labels + 1 if study.clusters else np.nan,
-        "flags": [one.flags for one in assessments],
-        "site_flags": [list(dict.fromkeys(shared.get(site, ()))) for site in cohort.sites],
-        "faulty_parcels": [
-            [name for names in one.faulty_parcels.values() for name in names] for one in assessments
+        "score": np.nan if found is None else study.spread(np.asarray(scores)),
+        "left_out": [study.flow.reasons.get(row) for row in range(len(cohort))],
+        "fold": np.nan if study.folds is None else np.where(study.folds < 0, np.nan, study.folds + 1),
+        "cluster": study.spread(study.clusters.labels + 1) if study.clusters else np.nan,
+        "severity": [one.severity for one in study.assessments],
+        "flags": [one.flags for one in own],
+        "site_flags": [
+            [flag for flag in whole.flags if flag not in one.flags]
+            for whole, one in zip(study.assessments, own, strict=True)
         ],
+        "faulty_parcels": [[name for names in one.faulty_parcels.values() for name in names] for one in own],
         "duplicate_of": [
             cohort.ids[originals[row]] if row in originals else None for row in range(len(cohort))
         ],
         **{name: study.numbers(name) for name in ("reconstruction_mse", "z", "review_score")},
-        "worst_parcels": [[worst["parcel"] for worst in one.worst_parcels] for one in assessments],
+        "worst_parcels": [[worst["parcel"] for worst in one.worst_parcels] for one in own],
         "n_timepoints": cohort.n_timepoints,
         "mean_fd": cohort.mean_fd,
         "read_as": cohort.read_as,
+        "files": cohort.files,
+    }
+
+
+def _observed(study: Study, column: np.ndarray) -> Any:
+    """The target's column, with each of the two groups spelled one way."""
+    target = study.sample.target
+    values = target.values(study.files.cohort)
+    if not target.groups:
+        return values
+    spelled = dict(zip((1, 0), target.groups, strict=True))
+    words = [""] * len(values) if target == AUTISM else as_words(column)
+    return [spelled.get(value, word) or None for value, word in zip(values, words, strict=True)]
+
+
+def _exclude(study: Study) -> Columns:
+    """The scans that were left out, and those with a fault of their own. One of each set of copies stays."""
+    cohort, firsts = study.files.cohort, {group[0] for group in study.duplicates}
+    reasons = {}
+    for row, one in enumerate(study.own):
+        flags = [
+            f for f in one.flags if FLAGS[f].severity != "note" and (f != "duplicate" or row not in firsts)
+        ]
+        if flags or row in study.excluded:
+            reasons[row] = (
+                study.excluded.get(row) if one.usable and row in study.excluded else " ".join(flags)
+            )
+    sessions, rows = (
+        sessions_of(cohort),
+        sorted(reasons, key=lambda row: (row not in study.excluded, cohort.ids[row])),
+    )
+    return {
+        "id": [cohort.ids[row] for row in rows],
+        "session": [sessions[row] or None for row in rows],
+        "scan": [scan_key(cohort.vectors[row]) for row in rows],
+        "status": ["left out" if row in study.excluded else "proposed" for row in rows],
+        "reason": [reasons[row] for row in rows],
     }
 
 
@@ -83,13 +101,18 @@ def _embeddings(study: Study) -> Columns:
 
 
 def _sites(study: Study) -> Columns:
-    cohort, flagged = study.files.cohort, np.array([bool(one.flags) for one in study.assessments])
-    groups = site_rows([site or "" for site in cohort.sites])
-    counted = {"asd": cohort.labels == 1, "controls": cohort.labels == 0, "flagged": flagged}
-    measured = {"z": study.numbers("z"), "timepoints": cohort.n_timepoints, "fd": cohort.mean_fd}
+    cohort, target, people = study.files.cohort, study.sample.target, study.flow.people
+    groups, values = site_rows([site or "" for site in cohort.sites]), target.values(cohort)
+    analysed = study.spread(study.sample.person >= 0) == 1
+    counted = {"asd": cohort.labels == 1} if target == AUTISM else {}
+    counted |= {"cases": values == 1, "controls": values == 0} if target.groups else {}
+    counted |= {"flagged": study.flagged, "analysed": analysed if len(study.sample) else study.flow.kept}
+    measured = {} if target.groups else {"target": values}
+    measured |= {"z": study.numbers("z"), "timepoints": cohort.n_timepoints, "fd": cohort.mean_fd}
     return {
         "site": [name or None for name in groups],
         "scans": [len(rows) for rows in groups.values()],
+        "people": [len(set(people[rows])) for rows in groups.values()],
         **{name: [mask[rows].sum() for rows in groups.values()] for name, mask in counted.items()},
         **{
             f"median_{name}": [_median(values[rows]) for rows in groups.values()]
@@ -103,27 +126,55 @@ def _accuracy(study: Study) -> Columns:
     groups = {"all": report["pooled"]}
     groups |= {f"{by} {name}": one for by in ("sex", "fold") for name, one in report[f"by_{by}"].items()}
     groups = {name: figures for name, figures in groups.items() if figures}
-    columns = {"group": list(groups), **_columns(groups.values(), "scans")}
-    for measure in ("auc", "accuracy"):
+    with_intervals, others = (
+        (("auc", "accuracy"), ("majority_rate", "sensitivity", "specificity", "balanced_accuracy"))
+        if study.sample.target.groups
+        else (("r", "mae"), ("mae_of_mean", "r2"))
+    )
+    found = {"group": list(groups), **_columns(groups.values(), "scans", "people")}
+    for measure in with_intervals:
         intervals = [figures[f"{measure}_interval"] or [np.nan] * 2 for figures in groups.values()]
         low, high = np.reshape(intervals, (-1, 2)).T
-        columns |= {**_columns(groups.values(), measure), f"{measure}_low": low, f"{measure}_high": high}
-    return columns | _columns(groups.values(), "majority_rate")
+        found |= {**_columns(groups.values(), measure), f"{measure}_low": low, f"{measure}_high": high}
+    return found | _columns(groups.values(), *others)
 
 
 def _edges(study: Study) -> Columns:
-    """All edges, the most important first, if there is a score or QC-FC to give for them."""
-    atlas, found, motion = study.model.atlas, study.explanation, study.motion
-    edges = np.argsort(-found.importances) if found else np.arange(atlas.n_edges if motion else 0)
+    """All edges, if there is anything to give for them: the most important first, or else the clearest."""
+    atlas, found, motion, effects = study.sample.cohort.atlas, study.explanation, study.motion, study.effects
+    ranking = found.importances if found else np.abs(effects.edges["t"]) if effects else None
+    edges = (
+        np.arange(atlas.n_edges if motion else 0) if ranking is None else np.argsort(-ranking, kind="stable")
+    )
     ends = {end: parcels[edges] for end, parcels in enumerate(edge_parcels(atlas.n_parcels), 1)}
     return {
         "edge": edges,
         **{f"parcel_{end}": np.array(atlas.parcels)[parcels] for end, parcels in ends.items()},
         **{f"network_{end}": np.array(atlas.networks)[parcels] for end, parcels in ends.items()},
         "importance": found.importances[edges] if found else np.nan,
-        "attribution": found.attributions[edges] if found else np.nan,
+        "attribution": (found.directions * found.importances)[edges] if found else np.nan,
+        **_effects(study, effects.edges if effects else None, edges),
         "motion_r": motion.correlations[edges] if motion else np.nan,
     }
+
+
+def _networks(study: Study) -> Columns:
+    effects = study.effects
+    rows = np.argsort(effects.networks["p"], kind="stable") if effects else np.empty(0, int)
+    pairs = np.reshape(effects.pairs if effects else [], (-1, 2))[rows]
+    return {
+        "network_1": pairs[:, 0],
+        "network_2": pairs[:, 1],
+        **_effects(study, effects.networks if effects else None, rows),
+    }
+
+
+def _effects(study: Study, found: Mapping[str, np.ndarray] | None, rows: np.ndarray) -> Columns:
+    target = study.sample.target
+    whom = f"in {target.groups[0]}" if target.groups else f"with greater {target.name}"
+    figures = {name: found[name][rows] if found else np.full(len(rows), np.nan) for name in COLUMNS}
+    words = {1: f"higher {whom}", -1: f"lower {whom}"}
+    return {"direction": [words.get(sign) for sign in np.sign(figures["effect"])], **figures}
 
 
 def _problems(study: Study) -> Columns:
@@ -132,6 +183,7 @@ def _problems(study: Study) -> Columns:
         "unreadable_file": files.unreadable,
         "row_without_subject": dict.fromkeys(files.rows_without_subject, "This row matches no scan."),
         "subject_without_row": dict.fromkeys(files.subjects_without_row, "No phenotype row matches it."),
+        "exclusion_without_scan": dict.fromkeys(study.unmatched, "This entry of the list matches no scan."),
     }
     return {
         "problem": [kind for kind, found in kinds.items() for _ in found],
@@ -142,7 +194,7 @@ def _problems(study: Study) -> Columns:
 
 def _columns(rows: Iterable[Mapping[str, Any]], *names: str) -> Columns:
     rows = list(rows)
-    return {name: [row[name] for row in rows] for name in names}
+    return {name: [np.nan if row[name] is None else row[name] for row in rows] for name in names}
 
 
 def _median(values: np.ndarray) -> float:
@@ -152,13 +204,19 @@ def _median(values: np.ndarray) -> float:
 
 TABLES: dict[str, Callable[[Study], Columns]] = {
     "subjects": _subjects,
+    "flow": lambda study: _columns(study.flow.steps, "step", "left_out", "scans", "people"),
+    "exclude": _exclude,
     "embeddings": _embeddings,
     "sites": _sites,
     "site_findings": lambda study: _columns(map(vars, study.findings), *SiteFinding.__annotations__),
     "accuracy": _accuracy,
+    "baselines": lambda study: _columns(study.baselines, "predictors", "within_sites", "pooled"),
+    "permutations": lambda study: {"value": study.prediction.null if study.prediction else np.empty(0)},
     "edges": _edges,
+    "networks": _networks,
     "cluster_associations": lambda study: _columns(
         study.clusters.associations if study.clusters else [], "variable", "effect", "p", "subjects"
     ),
+    "files": lambda study: _columns(map(vars, study.files.account), *FileUse.__annotations__),
     "problems": _problems,
 }

@@ -1,7 +1,7 @@
 """Subtypes, tested against the null that there is one cluster."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.clusters.partitions import partition
+from models.connectome.fitting.sample import means
 from models.connectome.fitting.splits import slices
+from models.connectome.target import as_words, columns, is_numeric
 
 FEWEST_SUBJECTS, MOST_FITTED, MOST_AXES, MOST_CLUSTERS = 10, 1000, 10, 12
 NULL_DRAWS, BOOTSTRAPS = 39, 15
@@ -25,14 +27,16 @@ NUISANCES, STRONG_EFFECT = ("site", "mean_fd", "mean_connectivity"), 0.25
 class Clusters:
     """`clusters` is 1 for no subtypes. `labels` count from 0, largest first; `coordinates` are for plotting.
 
-    `candidates` gives each number of clusters its `gap` (log of the null's spread within clusters over the
-    data's) and `p`, corrected for trying several. `stability` is the mean adjusted Rand index under the
-    bootstrap; it means little unless it is above `null_stability`, which one Gaussian reaches.
-    `associations` gives each `variable` its `effect` (the share explained, 0 to 1) and Holm-corrected `p`.
+    `sizes` counts people. `candidates` gives each number of clusters its `gap` (log of the null's spread
+    within clusters over the data's) and `p`, the test that the gap is both real and wide enough, which alone
+    decides. `stability` is the mean adjusted Rand index under the bootstrap; it means little unless it is
+    above `null_stability`, which one Gaussian reaches. `associations` gives each `variable` its `effect` (the
+    share explained, 0 to 1) and Holm-corrected `p`.
     """
 
     clusters: int
     labels: np.ndarray
+    sizes: list[int]
     coordinates: np.ndarray
     finding: str
     candidates: list[dict[str, float]]
@@ -44,30 +48,53 @@ class Clusters:
 def covariates(cohort: Cohort) -> dict[str, np.ndarray]:
     """What to set clusters against: the phenotype, site, motion, mean connectivity and diagnosis."""
     strengths = [np.nanmean(cohort.vectors[rows], axis=1) for rows in slices(len(cohort))]
-    return {
-        **cohort.phenotype,
-        "site": np.array([site or "" for site in cohort.sites]),
-        "mean_fd": cohort.mean_fd,
-        "mean_connectivity": np.concatenate(strengths),
-        "diagnosis": np.select([cohort.labels == 1, cohort.labels == 0], ["ASD", "control"], ""),
-    }
+    return columns(cohort) | {"mean_connectivity": np.concatenate(strengths)}
 
 
 def find_clusters(
-    embeddings: np.ndarray, variables: Mapping[str, np.ndarray] | None = None, most: int = 6, seed: int = 0
+    embeddings: np.ndarray,
+    variables: Mapping[str, np.ndarray] | None = None,
+    most: int = 6,
+    seed: int = 0,
+    people: Sequence[Any] | np.ndarray | None = None,
 ) -> Clusters:
-    """Try 2 to `most` clusters. In `variables`, NaN and "" are unknown; see `covariates`."""
-    if len(embeddings) < FEWEST_SUBJECTS:
-        raise InputError(f"Clustering needs at least {FEWEST_SUBJECTS} subjects.", "too_few_subjects")
+    """Try 2 to `most` clusters. In `variables`, NaN and "" are unknown; see `covariates`.
+
+    `people` says whose each row is. A person counts once, by the mean of their rows, which all get one label.
+    """
     if not 2 <= most <= MOST_CLUSTERS:
         raise InputError(f"The most clusters to try must be from 2 to {MOST_CLUSTERS}.")
     if any(len(values) != len(embeddings) for values in (variables or {}).values()):
         raise InputError("Each phenotype column needs one value for each subject.")
+    numbers = np.arange(len(embeddings)) if people is None else np.unique(people, return_inverse=True)[1]
+    if len(set(numbers)) < FEWEST_SUBJECTS:
+        raise InputError(f"Clustering needs at least {FEWEST_SUBJECTS} different people.", "too_few_subjects")
+    points = means(np.asarray(embeddings, float), numbers)
+    order = np.lexsort(points.T[::-1])  # So that the order of the input does not matter.
+    numbers = np.argsort(order)[numbers]
+    each = {name: _by_person(np.asarray(values), numbers) for name, values in (variables or {}).items()}
+    found = _find(points[order], each, most, seed)
+    return replace(found, labels=found.labels[numbers], coordinates=found.coordinates[numbers])
+
+
+def _by_person(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """The mean of numbers; and text where a person's rows agree."""
+    if is_numeric(values):
+        return means(values.astype(float), numbers)
+    words: list[set[str]] = [set() for _ in range(numbers.max() + 1)]
+    for number, word in zip(numbers, as_words(values), strict=True):
+        words[number] |= {word} - {""}
+    return np.array([own.pop() if len(own) == 1 else "" for own in words])
+
+
+def _find(embeddings: np.ndarray, variables: Mapping[str, np.ndarray], most: int, seed: int) -> Clusters:
+    from scipy.special import ndtr
+
     random = np.random.default_rng(seed)
-    points, fitted = _leading_axes(np.asarray(embeddings, float), random)
+    points, fitted = _leading_axes(embeddings, random)
     counts = list(range(2, min(most, len(fitted) // 4, len(np.unique(fitted.round(6), axis=0)) // 2) + 1))
-    none = "No subtypes: the subjects form no tighter clusters than one Gaussian cloud does."
-    result = Clusters(1, np.zeros(len(points), int), points[:, :2], none, [])
+    none = "No subtypes: the people form no clusters that are clearly tighter than one Gaussian cloud's."
+    result = Clusters(1, np.zeros(len(points), int), [len(points)], points[:, :2], none, [])
     if not counts:
         return result
 
@@ -80,26 +107,28 @@ def find_clusters(
     gaps = expected - [one.log_spread for one in found]
     luckiest = ((expected - null_spreads) / error).max(axis=1)
     p = (1 + (luckiest[:, None] >= gaps / error).sum(axis=0)) / (1 + NULL_DRAWS)
+    further = np.array(counts) - 1
+    smallest = [
+        np.bincount(one.assign(fitted), minlength=n).min() for one, n in zip(found, counts, strict=True)
+    ]
+    # A claim of several parts is as doubtful as the weakest of them.
+    p = np.maximum(p, ndtr((LEAST_GAP * further - gaps) / error))
+    p[np.array(smallest) < max(3, 0.02 * len(fitted))] = 1
     result.candidates = [
         {"clusters": count, "gap": float(gap), "p": float(chance)}
         for count, gap, chance in zip(counts, gaps, p, strict=True)
     ]
-    smallest = [
-        np.bincount(one.assign(fitted), minlength=n).min() for one, n in zip(found, counts, strict=True)
-    ]
-    merits = gaps - LEAST_GAP * (np.array(counts) - 1) - error
-    passed = (p <= 0.05) & (merits > 0) & (np.array(smallest) >= max(3, 0.02 * len(fitted)))
-    if not passed.any():
+    if not (passed := p <= 0.05).any():
         return result
 
-    further = np.array(counts) - 1
     margin = max(LEAST_GAP, LEAST_SHARE * (gaps / further)[passed].max())
     best = np.argmax(np.where(passed, gaps - margin * further - error, -np.inf))
     count = result.clusters = counts[best]
     labels = found[best].assign(points)
     result.labels = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
+    result.sizes = np.bincount(result.labels).tolist()
     result.stability, result.null_stability = (_stability(data, count, random) for data in (fitted, nulls[0]))
-    result.associations = associations(result.labels, variables or {})
+    result.associations = associations(result.labels, variables)
     result.finding = f"{count} clusters are tighter than one Gaussian cloud allows."
     strong = [a["variable"] for a in result.associations if a["effect"] > STRONG_EFFECT and a["p"] < 0.05]
     if nuisances := [name for name in strong if name in NUISANCES]:

@@ -20,9 +20,13 @@ CHECKED_SUBJECTS, SPREAD = 3, 0.2
 
 
 class CortexModel(ConnectomeModel):
-    """The network takes and gives Fisher z, or with a `scale` above 0, (z − centre) / scale."""
+    """The network takes and gives Fisher z, or with a `scale` above 0, (z − centre) / scale.
+
+    It gives a continuous target standardised, and `units` holds that target's deviation and mean.
+    """
 
     name = "cortex"
+    units = (1.0, 0.0)
 
     def __init__(
         self, atlas: Atlas, centre: np.ndarray, network: Cortex, scale: float = 0.0, scored: bool = True
@@ -48,6 +52,7 @@ class CortexModel(ConnectomeModel):
         network.load_state_dict(weights, assign=True)
         network.eval().requires_grad_(False)
         model = cls(atlas, tensors["centre"].numpy(), network, config["scale"], config["scored"])
+        model.units = tuple(config.get("units", model.units))
         model.tune(gpu=device.type == "cuda")
         return model
 
@@ -71,7 +76,7 @@ class CortexModel(ConnectomeModel):
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         config = {"sizes": asdict(self.network.config), "scale": self.scale, "scored": self.scored}
-        return config, self.network.state_dict(prefix="network.")
+        return config | {"units": self.units}, self.network.state_dict(prefix="network.")
 
     def features(self, vectors: np.ndarray) -> np.ndarray:
         return fill_edges(vectors, self.centre[0], self.atlas)[:, None]
@@ -91,10 +96,15 @@ class CortexModel(ConnectomeModel):
     def run(self, features: np.ndarray) -> Output:
         outputs = self._choice.forward(torch.tensor(features[:, 0]))
         embeddings, reconstructions, logits = (output.numpy() for output in outputs)
-        return Output(embeddings, reconstructions, logits if self.scored else None)
+        return Output(embeddings, reconstructions, self._in_units(logits) if self.scored else None)
 
     def logits(self, features: Tensor) -> Tensor:
-        return self._forward(features[:, 0], self.network)[2] if self.scored else super().logits(features)
+        if not self.scored:
+            return super().logits(features)
+        return self._in_units(self._forward(features[:, 0], self.network)[2])
+
+    def _in_units(self, outputs: Any) -> Any:
+        return outputs * self.units[0] + self.units[1]
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -10,6 +10,7 @@ import numpy as np
 from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.base import Arrays
+from models.connectome.covariates import slopes_within
 
 OFFSETS = ("all", "controls", "none")
 FEWEST_FOR_OFFSET = 3
@@ -48,16 +49,29 @@ def shrinkage(
     return mean - target, np.maximum(share, 0)[:, None].astype(np.float32)
 
 
-def fit_offsets(features: np.ndarray, cohort: Cohort, offsets: str, shrink: bool = True) -> dict[str, Arrays]:
-    """Each site's offset from the mean, estimated from `all` its subjects, its `controls`, or `none`."""
+def fit_offsets(
+    features: np.ndarray,
+    cohort: Cohort,
+    offsets: str,
+    shrink: bool = True,
+    covariates: np.ndarray | None = None,
+) -> dict[str, Arrays]:
+    """Each site's offset from the mean, estimated from `all` its subjects, its `controls`, or `none`.
+
+    As in ComBat, the part of a site's mean that its `covariates` (scans, terms) account for is no offset.
+    """
     chosen = {"all": np.ones(len(cohort), bool), "controls": cohort.labels == 0}.get(offsets)
     chosen = np.zeros(len(cohort), bool) if chosen is None else chosen
     target = mean_of(features, chosen) if chosen.any() else features[0]
-    sites = {}
+    covariates = np.empty((len(cohort), 0)) if covariates is None else covariates
+    numbers = np.unique([site or "" for site in cohort.sites], return_inverse=True)[1]
+    slopes, sites = slopes_within(features, covariates, np.where(chosen, numbers, -1)), {}
     for name, rows in site_rows(cohort.sites).items():
         rows, offset = rows[chosen[rows]], np.zeros_like(target)
         if FEWEST_FOR_OFFSET <= len(rows) < chosen.sum():
-            difference, share = shrinkage(features, rows, target, int(chosen.sum()))
+            unusual = covariates[rows].mean(axis=0) - covariates[chosen].mean(axis=0)
+            expected = target + np.tensordot(unusual.astype(np.float32), slopes, 1)
+            difference, share = shrinkage(features, rows, expected, int(chosen.sum()))
             offset = difference * share if shrink else difference
         sites[name] = {"offset": offset, "subjects": np.array([len(rows)])}
     return sites
@@ -76,7 +90,7 @@ def check_offsets(cohort: Cohort, offsets: str) -> None:
         raise InputError(f"offsets must be one of {', '.join(OFFSETS)}.")
     if offsets == "controls" and not (cohort.labels == 0).any():
         raise InputError(
-            "No subject is labelled as a control. Give diagnoses, or use",
+            "No subject is labelled as a control. Give two groups, or use",
             option="offsets",
             value=["all", "none"],
         )
@@ -113,5 +127,5 @@ def site_confounding(labels: np.ndarray, sites: Sequence[str | None]) -> str | N
     examples = ", ".join(f"{name} has {groups[name].sum():.0f} of {len(groups[name])}" for name in worst)
     return (
         f"Site is confounded with diagnosis: it explains {explained:.0%} of the labels' variance, and of "
-        f"subjects with ASD {examples}. Removing site means would remove the diagnosis with them."
+        f"the cases {examples}. Removing site means would remove the diagnosis with them."
     )

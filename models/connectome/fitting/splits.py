@@ -1,5 +1,6 @@
 """Dividing a cohort so that all scans of a subject stay on one side."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -13,7 +14,7 @@ def subject_numbers(cohort: Cohort) -> np.ndarray:
     """For each scan, the row of its subject's first scan. Exact copies count as one subject."""
     numbers = np.empty(len(cohort), int)
     known: dict[str | int, int] = {}
-    for row, (name, vector) in enumerate(zip(cohort.ids, cohort.vectors, strict=True)):
+    for row, (name, vector) in enumerate(zip(cohort.people, cohort.vectors, strict=True)):
         content = hash(vector.tobytes())
         numbers[row] = known.setdefault(name, known.get(content, row))
         known.setdefault(content, numbers[row])
@@ -24,14 +25,22 @@ def count_subjects(cohort: Cohort) -> int:
     return len(set(subject_numbers(cohort)))
 
 
-def rarer_label_count(cohort: Cohort) -> int:
-    """How many subjects have the rarer diagnosis."""
-    subjects = subject_numbers(cohort)
-    return min(len(set(subjects[cohort.labels == label])) for label in (0, 1))
+def order_by_content(cohort: Cohort) -> np.ndarray:
+    """The rows in an order that depends neither on the input's nor, copies aside, on the scans' names."""
+    sums = [np.nansum(cohort.vectors[rows], axis=1, dtype=float) for rows in slices(len(cohort))]
+    return np.lexsort(
+        [np.array([site or "" for site in cohort.sites]), np.array(cohort.ids), np.concatenate(sums)]
+    )
+
+
+def order_by_id(cohort: Cohort) -> list[int]:
+    """The rows as a table sorted by id would have them, with sub-2 before sub-10."""
+    keys = [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in cohort.ids]
+    return sorted(order_by_content(cohort), key=keys.__getitem__)
 
 
 def fold_numbers(cohort: Cohort, folds: int = 5, seed: int = SEED) -> np.ndarray:
-    """Each scan's fold: scikit-learn's shuffled StratifiedKFold over ids, or KFold for a rare label."""
+    """Each scan's fold: scikit-learn's shuffled StratifiedKFold over people, or KFold for a rare label."""
     from sklearn.model_selection import KFold, StratifiedKFold
 
     def divide(strata: np.ndarray) -> np.ndarray:
@@ -62,11 +71,11 @@ def hold_out(cohort: Cohort, share: float, seed: int = SEED) -> tuple[Cohort, Co
 def _by_subject(cohort: Cohort, divide: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Each scan's part, where `divide` gives a part for each of the labels that it is sent.
 
-    Ids are divided, and a copy under another id then follows its original, so that a stray copy leaves
+    People are divided, and a copy under another id then follows its original, so that a stray copy leaves
     everyone else where the usual split puts them. Where copies are common, subjects are divided instead.
     """
     subjects = subject_numbers(cohort)
-    first_scans, of_ids = np.unique(subjects), np.sort(np.unique(cohort.ids, return_index=True)[1])
+    first_scans, of_ids = np.unique(subjects), np.sort(np.unique(cohort.people, return_index=True)[1])
     if len(of_ids) - len(first_scans) < 0.01 * len(first_scans):
         first_scans = of_ids
     return divide((cohort.labels[first_scans] == 1).astype(int))[np.searchsorted(first_scans, subjects)]

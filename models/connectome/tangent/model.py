@@ -15,11 +15,12 @@ from models.connectome.tangent.space import map_eigenvalues, to_tangent
 class TangentModel(ConnectomeModel):
     """`components` is (width, edges). `weights` holds one weight per tangent coordinate, then the bias.
 
-    Without `weights` there is no score, and the features leave out the tangent space.
+    Without `weights` there is no score, and the features leave out the tangent space. `whitened` puts
+    that space at `mean_matrix`, and otherwise it is at the identity.
     """
 
     name = "tangent"
-    explain_steps, explain_batch = 2, 128  # the score is linear in the features, so two steps are exact
+    explain_steps, explain_batch = 2, 128
 
     def __init__(
         self,
@@ -28,12 +29,14 @@ class TangentModel(ConnectomeModel):
         components: np.ndarray,
         mean_matrix: np.ndarray | None = None,
         weights: np.ndarray | None = None,
+        whitened: bool = True,
     ) -> None:
         super().__init__(atlas, centre)
         self.components, self.mean_matrix, self.weights = components, mean_matrix, weights
         self.embedding_width = len(components)
         self.scored = weights is not None
-        if mean_matrix is not None:
+        self._whitener = None
+        if mean_matrix is not None and whitened:
             self._whitener = map_eigenvalues(mean_matrix, lambda values: values**-0.5)
 
     @classmethod
@@ -41,12 +44,13 @@ class TangentModel(ConnectomeModel):
         cls, atlas: Atlas, config: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
     ) -> Self:
         names = ("centre", "components", "mean_matrix", "weights")[: 4 if config["scored"] else 2]
-        return cls(atlas, *(tensors[name].numpy() for name in names))
+        arrays = {name: tensors[name].numpy() for name in names}
+        return cls(atlas, whitened=config.get("whitened", True), **arrays)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         arrays = {"components": self.components, "mean_matrix": self.mean_matrix, "weights": self.weights}
         tensors = {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
-        return {"scored": self.scored}, tensors
+        return {"scored": self.scored, "whitened": self._whitener is not None}, tensors
 
     def features(self, vectors: np.ndarray) -> np.ndarray:
         edges = fill_edges(vectors, self.centre[0], self.atlas)
@@ -60,8 +64,6 @@ class TangentModel(ConnectomeModel):
         logits = None if self.weights is None else centred[:, 1] @ self.weights[:-1] + self.weights[-1]
         return Output(embeddings, embeddings @ self.components + self.centre[0], logits)
 
-    def logits(self, features: Tensor) -> Tensor:
-        if self.weights is None:
-            return super().logits(features)
-        weights = torch.tensor(self.weights)
-        return (features[:, 1] - torch.tensor(self.centre[1])) @ weights[:-1] + weights[-1]
+    @property
+    def gradient(self) -> np.ndarray | None:
+        return None if self.weights is None else np.outer([0, 1], self.weights[:-1]).astype(np.float32)

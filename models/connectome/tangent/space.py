@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from cortexserve.atlas import to_matrices, to_vectors
+from models.connectome.fitting.splits import slices
 
 # Short or filtered scans give singular matrices, whose logarithm does not exist without shrinkage.
 SHRINKAGE = 0.2
@@ -13,29 +15,40 @@ REPAIR_ROUNDS = 25
 
 
 def map_eigenvalues(matrices: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    values, vectors = np.linalg.eigh(matrices)
+    # NumPy would work in float64, and take three times as long.
+    values, vectors = (part.numpy() for part in torch.linalg.eigh(torch.tensor(matrices)))
     return (vectors * function(values)[..., None, :]) @ vectors.swapaxes(-1, -2)
 
 
-def shrunk_correlations(edges: np.ndarray) -> np.ndarray:
+def shrunk_correlations(edges: np.ndarray, shrinkage: float) -> np.ndarray:
     """Fisher z (subjects, edges) to (subjects, parcels, parcels), shrunk toward the identity."""
-    return to_matrices((1 - SHRINKAGE) * np.tanh(edges), diagonal=1)
+    return to_matrices((1 - shrinkage) * np.tanh(edges), diagonal=1)
 
 
-def mean_matrix(edges: np.ndarray) -> np.ndarray:
+def mean_matrix(edges: np.ndarray, shrinkage: float = SHRINKAGE) -> np.ndarray:
     """The log-Euclidean mean of the subjects' shrunk correlations."""
-    return map_eigenvalues(map_eigenvalues(shrunk_correlations(edges), _logarithm).mean(0), np.exp)
+    parts = (shrunk_correlations(edges[rows], shrinkage) for rows in slices(len(edges)))
+    total = np.sum([map_eigenvalues(part, _logarithm).sum(axis=0) for part in parts], axis=0)
+    return map_eigenvalues(total / len(edges), np.exp)
 
 
-def to_tangent(edges: np.ndarray, missing: np.ndarray, mean: np.ndarray, whitener: np.ndarray) -> np.ndarray:
-    """The upper triangle of log(W C W), where W, the `whitener`, is the inverse square root of `mean`.
+def to_tangent(
+    edges: np.ndarray,
+    missing: np.ndarray,
+    mean: np.ndarray,
+    whitener: np.ndarray | None,
+    shrinkage: float = SHRINKAGE,
+) -> np.ndarray:
+    """The upper triangle of log(W C W), where the `whitener` W is the inverse square root of `mean`, if any.
 
     `missing` (subjects, edges) marks the edges that hold only a first guess.
     """
-    matrices = shrunk_correlations(edges)
+    matrices = shrunk_correlations(edges, shrinkage)
     for row in np.flatnonzero(missing.any(axis=1)):
         matrices[row] = _complete(matrices[row], to_matrices(missing[row], diagonal=True), mean)
-    return to_vectors(map_eigenvalues(whitener @ matrices @ whitener, _logarithm))
+    return to_vectors(
+        map_eigenvalues(matrices if whitener is None else whitener @ matrices @ whitener, _logarithm)
+    )
 
 
 def _logarithm(values: np.ndarray) -> np.ndarray:

@@ -15,10 +15,10 @@ from matplotlib.image import imread
 from sklearn.metrics import roc_auc_score
 
 from app.cli import dispatch
-from app.report import tsv
+from app.report import outputs, tsv
 from cortexserve import commandline
 from cortexserve.atlas import schaefer100
-from cortexserve.cohort import write_cohort
+from cortexserve.cohort import read_files, write_cohort
 from cortexserve.errors import InputError, as_flag
 from cortexserve.simulate.cohorts import planted_edges, simulate_cohort
 from cortexserve.wire import limits
@@ -114,11 +114,14 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(study):
         assert tag not in ("script", "link") and "onclick" not in attributes
         assert attributes.get("src", "data:").startswith("data:") and attributes.get("href", "#")[0] == "#"
     dark = page.picture("The matrix of a&<i>b")[..., :3].max(axis=2) < 0.2
-    assert np.flatnonzero(dark.sum(axis=1) == 99).tolist() == [30]
+    assert np.flatnonzero(dark.sum(axis=1) == 99).tolist() == [58]  # Its place, by network.
     for description in (
         "The top edges on a glass brain",
         "The embedding by site",
-        "The embedding by cluster",
+        "The embedding by group",
+        "The ROC curve",
+        "The permutation distribution",
+        "The t of each edge",
     ):
         assert np.ptp(page.picture(description)[..., :3], axis=2).max() > 0.3  # Something is drawn in colour.
     subjects = table(folder, "subjects")
@@ -136,18 +139,18 @@ def test_any_name_stays_one_cell_of_text(name):
 
 def test_scores_are_out_of_fold(tmp_path):
     people = simulate_cohort(24, sites=2, parcels=12, effect=0)
-    found = run_on(people, tmp_path)
+    found = run_on(people, tmp_path, "--covariates", "none")
     assessments, folds, everyones = out_of_fold(people)
     scores = table(tmp_path, "subjects").asd_score
     np.testing.assert_allclose(scores, [one.asd_score for one in assessments], atol=1e-4)
     assert not np.allclose(scores, [one.asd_score for one in assess(everyones, people)], atol=1e-3)
     assert table(tmp_path, "subjects").fold.tolist() == (folds + 1).tolist()
-    assert any("beyond chance" in note for note in found["notes"])
+    assert "do not tell ASD from control beyond chance" in found["findings"][0]
 
 
 def test_the_library_gives_the_commands_tables(tmp_path, checkpoint, unseen):
     found = run_on(unseen, tmp_path, "--checkpoint", checkpoint)
-    results = analyse(unseen, checkpoint, device="cpu")
+    results = analyse(read_files(tmp_path / "cohort.npz"), checkpoint, device="cpu")
     assert results.summary["accuracy"] == found["accuracy"] and found["accuracy"]["pooled"]["scans"] == 30
     for name, frame in results.tables.items():
         written = table(tmp_path, name)
@@ -213,7 +216,7 @@ def test_one_subject_and_earlier_results(tmp_path, unseen, monkeypatch):
         with pytest.raises(InputError, match=cause):
             run(tmp_path, *arguments)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tsv, "write_tsv", lambda file, table: 1 / 0)
+        patch.setattr(outputs, "write_tsv", lambda file, table: 1 / 0)
         run(tmp_path, "--out", out, "--values", "z", "--overwrite")
     assert {path: path.read_bytes() for path in out.iterdir()} == before
     found = json.loads(run(tmp_path, "--out", out, "--values", "z", "--overwrite", "--json"))
@@ -258,7 +261,7 @@ def test_names_that_a_terminal_cannot_show_are_printed_safely(tmp_path, unseen):
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)) as pipe:
         commandline.run(lambda: dispatch(["cohort", *arguments]))
     printed = pipe.buffer.getvalue().decode("cp1252")
-    assert "?????[2J" in printed and "no diagnosis of ASD or control: 1 of 2" in printed
+    assert "?????[2J" in printed and "Neither ASD nor control: 1 of 2" in printed
 
 
 def test_real_files_of_other_tools(real_data, tmp_path):

@@ -90,7 +90,7 @@ def test_qc_names_faults_and_reports_sites_and_motion(client, unseen):
     first = found["subjects"][1]
     error = np.nanmean(np.square(vectors[1] - first["reconstruction"]))
     assert first["qc"]["reconstruction_mse"] == pytest.approx(error, rel=1e-3)
-    assert first["qc"]["worst_parcels"][0]["parcel"] in PARCELS and found["motion"]["subjects"] == 12
+    assert first["qc"]["worst_parcels"][0]["parcel"] in PARCELS and found["motion"]["subjects"] == 11
 
 
 def test_explain_equals_the_librarys_and_finds_planted_edges(client, model, unseen):

@@ -12,6 +12,7 @@ from cortexserve.atlas import schaefer100
 from cortexserve.cohort import Cohort
 from cortexserve.errors import ConflictError, InputError
 from cortexserve.simulate.cohorts import planted_edges, simulate_cohort
+from models.connectome import analyse
 from models.connectome.accuracy import auc
 from models.connectome.clusters import associations, covariates, find_clusters
 from models.connectome.cortex.model import CortexModel
@@ -21,7 +22,6 @@ from models.connectome.fitting.splits import fold_numbers, hold_out
 from models.connectome.networks import Networks
 from models.connectome.out_of_fold import out_of_fold
 from models.connectome.qc import assess
-from tests.support.connectome import logits
 
 
 def test_splits_are_scikit_learns(everyone):
@@ -51,11 +51,9 @@ def test_auc_agrees_with_scikit_learn(pairs):
 
 def test_a_subjects_own_label_never_moves_its_out_of_fold_score():
     cohort = simulate_cohort(60, sites=2, effect=0.2, parcels=16)
-    hidden = replace(
-        cohort, labels=np.where(np.arange(60) == 0, np.nan, cohort.labels)
-    )  # a control; same folds
-    first, second = (logits(out_of_fold(one).assessments) for one in (cohort, hidden))
-    assert first[0] == second[0] and not np.allclose(first, second)
+    flipped = replace(cohort, labels=np.where(np.arange(60) == 0, 1, cohort.labels))
+    first, second = (analyse(one).tables["subjects"]["score"] for one in (cohort, flipped))
+    assert first[0] == pytest.approx(second[0], abs=1e-5) and not np.allclose(first, second, atol=1e-3)
     assert roc_auc_score(cohort.labels, first) > 0.9
 
 

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg
 from sklearn.decomposition import PCA
-from sklearn.linear_model import Ridge
 
 from cortexserve.atlas import atlas_for, schaefer100, to_matrices, to_vectors
 from cortexserve.errors import CheckpointError, InputError
@@ -17,7 +16,6 @@ from models.connectome.cortex.fast import FastCortex
 from models.connectome.cortex.model import CortexModel
 from models.connectome.cortex.network import Cortex, CortexConfig
 from models.connectome.fitting.components import principal_components
-from models.connectome.fitting.ridge import solve_ridges
 from models.connectome.loading import load_connectome_model, save_connectome_model
 from models.connectome.networks import Networks, fill_edges
 from models.connectome.qc import assess
@@ -123,16 +121,6 @@ def test_components_are_orthonormal_and_beat_plain_pca_on_new_subjects(training,
     assert np.linalg.norm((unseen.vectors - mean) @ ours.T) > np.linalg.norm(
         (unseen.vectors - mean) @ plain.T
     )
-
-
-def test_the_ridge_solver_agrees_with_scikit_learn():
-    random = np.random.default_rng(0)
-    features, targets = random.standard_normal((40, 90), np.float32), random.standard_normal((2, 40))
-    used, penalties = random.random((2, 40)) < 0.8, np.array([0.3, 3])
-    found = solve_ridges(features, targets, used, penalties)
-    for weights, target, rows, penalty in zip(found, targets, used, penalties, strict=True):
-        oracle = Ridge(penalty * np.square(features).sum(1).mean(), fit_intercept=False)
-        assert relative_error(weights, oracle.fit(features[rows], target[rows]).coef_) < 5e-3
 
 
 @pytest.mark.parametrize("kind", ["tangent", "cortex"])

@@ -117,5 +117,5 @@ def test_sites_of_one_diagnosis_are_refused_with_the_reason_and_a_way_on():
     with pytest.raises(InputError, match=r"confounded.*clinic has 30 of 30.*offsets=.none.") as refusal:
         out_of_fold(cohort)
     assert refusal.value.code == "sites_confounded"
-    for offsets in ("none", "controls"):
-        assert roc_auc_score(cohort.labels, logits(out_of_fold(cohort, offsets).assessments)) > 0.9
+    assert not out_of_fold(cohort, "controls").model.scored  # No site holds both groups.
+    assert roc_auc_score(cohort.labels, logits(out_of_fold(cohort, "none").assessments)) > 0.9
