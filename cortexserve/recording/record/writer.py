@@ -6,7 +6,7 @@ import os
 import tempfile
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ from cortexserve.errors import InputError
 from cortexserve.recording.record.events import MAGIC, Began, Calibrated, Event, frame
 
 WRITE_EVERY_S = 0.5
+# Between files the writer rests for up to this long. Taken in one go, many would hold up live bins.
+REST_S = 0.005
 # What a kill may cost. A disk that holds bins up for longer is reported.
 PROMISED_S = 2.0
 # While the disk is slow or full, this much waits in memory: an hour or two of one session.
@@ -28,16 +30,19 @@ EXIT_PATIENCE_S = 10.0
 
 @dataclass(eq=False)
 class File:
-    """One record. The writer alone touches what follows `label`; `path` is set once the file exists."""
+    """One record. The writer alone touches what follows `at`; `path` is set once the file exists."""
 
     began: Began
     label: str
     at: float = field(default_factory=time.time)
     path: Path | None = None
+    events: deque[Event | Callable[[], Event]] = field(default_factory=deque)
+    queued: bool = False
     in_force: list[Calibrated] = field(default_factory=list)
     unwritten: deque[bytes] = field(default_factory=deque)
     offset: int = 0  # how much of the first of those has been written
-    charged: int = 0
+    added: int = 0
+    written: int = 0
 
 
 class Writer:
@@ -57,8 +62,8 @@ class Writer:
         except OSError as error:
             raise InputError(f"Records cannot be written in {folder}: {error.strerror}.") from None
         self.lost_bins = self.failures = self._added = self._written = 0
-        self._queue: deque[tuple[File, Event | Callable[[], Event], int]] = deque()
-        self._behind: dict[File, None] = {}
+        self._queue: deque[File] = deque()
+        self._failed: list[File] = []
         self._error: str | None = None
         self._oldest: float | None = None
         self._wake, self._closed, self._passed = threading.Event(), threading.Event(), threading.Condition()
@@ -73,7 +78,11 @@ class Writer:
     def add(self, file: File, event: Event | Callable[[], Event], size: int) -> None:
         """An event that takes work to make can be given as a function. `size` is about its bytes."""
         self._added += size + EVENT_BYTES
-        self._queue.append((file, event, size + EVENT_BYTES))
+        file.events.append(event)
+        file.added += size + EVENT_BYTES
+        if not file.queued:
+            file.queued = True
+            self._queue.append(file)
 
     def lag_s(self) -> float:
         """How long the oldest event that is not on the disk has been waiting for it."""
@@ -117,41 +126,36 @@ class Writer:
 
     def _write_forever(self) -> None:
         while not self._closed.is_set():
-            self._wake.wait(WRITE_EVERY_S)
+            awaited = self._wake.wait(WRITE_EVERY_S)
             self._wake.clear()
-            if self._queue or self._behind:
-                self._oldest = self._oldest or time.monotonic()
-                self._pack()
-                self._write()
+            files = dict.fromkeys([*self._failed, *(self._queue.popleft() for _ in range(len(self._queue)))])
+            self._oldest, self._failed, error = self._oldest or time.monotonic(), [], None
+            for number, file in enumerate(files):
+                if number and not awaited:
+                    self._wake.wait(min(REST_S, WRITE_EVERY_S / 2 / len(files)))
+                try:
+                    self._write(file)
+                except OSError as failure:
+                    error = failure.strerror or type(failure).__name__
+                    self._failed.append(file)
+            self._error, self._oldest = error, self._oldest if error else None
+            self.failures += bool(error)
             with self._passed:
                 self._passed.notify_all()
 
-    def _pack(self) -> None:
-        events: dict[File, list[Event]] = defaultdict(list)
-        for _ in range(len(self._queue)):
-            file, event, size = self._queue.popleft()
-            file.charged += size
-            events[file].append(event() if callable(event) else event)
-        for file, own in events.items():
-            file.unwritten.append(frame(own))
-            file.in_force = [event for event in own if isinstance(event, Calibrated)][-1:] or file.in_force
-            self._behind[file] = None
-
-    def _write(self) -> None:
-        error = None
-        for file in list(self._behind):
-            try:
+    def _write(self, file: File) -> None:
+        file.queued = False  # first, so that an event which comes meanwhile queues it again
+        added, waiting = file.added, [file.events.popleft() for _ in range(len(file.events))]
+        if events := [event() if callable(event) else event for event in waiting]:
+            file.unwritten.append(frame(events))
+        in_force = [event for event in events if isinstance(event, Calibrated)][-1:]
+        try:
+            if file.unwritten:
                 self._append(file)
-            except OSError as failure:
-                error = failure.strerror or type(failure).__name__
-                continue
-            del self._behind[file]
-            self._written, file.charged = self._written + file.charged, 0
-        self._error = error
-        if error:
-            self.failures += 1
-        else:
-            self._oldest = None
+        finally:
+            file.in_force = in_force or file.in_force
+        self._written += added - file.written
+        file.written = added
 
     def _append(self, file: File) -> None:
         descriptor = self._open(file)
