@@ -75,7 +75,7 @@ def standardise(
         block = np.empty((len(rows), atlas.n_edges), np.float32)
         walks = [order] * len(rows)
         for place, row in enumerate(rows):
-            with _naming_subject(row):
+            with _naming_subject(row, ids):
                 array = _as_numbers(given[0][row])
                 if vectors is not None:
                     block[place], cohort.read_as[row], walks[place] = _from_vector(
@@ -90,7 +90,7 @@ def standardise(
                     block[place] = _from_timeseries(array, atlas, cohort, row)
         _put_in_order(block, rows, walks, cohort, atlas, vectors is not None)
         for place in np.flatnonzero(~(np.abs(block) > 0).all(axis=1)).tolist():
-            with _naming_subject(rows[place]):
+            with _naming_subject(rows[place], ids):
                 _mark_gaps(block[place], atlas, cohort, rows[place])
         for vector, row in zip(block, rows, strict=True):
             if flag := value_flag(vector):
@@ -112,11 +112,13 @@ def check_options(values: str | None, order: str, atlas: Atlas | None) -> None:
 
 
 @contextmanager
-def _naming_subject(row: int) -> Iterator[None]:
+def _naming_subject(row: int, ids: Sequence[str] | None) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         error.fields["subject"] = row + 1
+        if ids is not None and len(ids) > 1:
+            error.quote = f"Its id is {str(ids[row])[:60]}."
         raise error.within(f"Subject {row + 1}") from None
 
 

@@ -196,9 +196,11 @@ def _is_square_series(content: Content) -> bool:
     """Whether a square array is a time series by chance. Other asymmetric ones are refused as matrices."""
     array = content.array
     with np.errstate(all="ignore"):
-        mostly_symmetric = (np.abs(array - array.T) < edges.ROUNDING).mean() > 0.5
-    if mostly_symmetric or len(np.unique(array.diagonal())) <= 3:
-        return False
+        if (
+            len(set(np.nan_to_num(array.diagonal()).tolist())) <= 3
+            or (np.abs(array - array.T) < edges.ROUNDING).mean() > 0.5
+        ):
+            return False
     named = [names.is_schaefer100(labels or []) for labels in (content.rows, content.columns)]
     if any(named):
         return not all(named)
@@ -270,8 +272,11 @@ def _by_parcel_names(content: Content, placement: names.Placement, atlas: Atlas)
         and (atlas.name != SCHAEFER or names.is_schaefer100(content.rows))
     ):
         rows = names.place_parcels(tuple(content.rows), atlas) or placement
-        if set(rows.parcels) != set(placement.parcels):
-            raise InputError("The rows and the columns do not name the same parcels.", "wrong_shape")
+        if odd := set(rows.parcels) ^ set(placement.parcels):
+            quote = f"Only one side has {atlas.parcels[min(odd)]}."
+            raise InputError(
+                "The rows and the columns do not name the same parcels.", "wrong_shape", quote=quote
+            )
     placed = np.full((len(array), atlas.n_parcels, atlas.n_parcels), np.nan)
     placed[:, rows.parcels[:, None], placement.parcels] = array[:, rows.columns[:, None], placement.columns]
     return placed

@@ -171,6 +171,11 @@ def _without_copies(parts: list[Part], passed: dict[Path, str]) -> list[Part]:
 
     Equal scans under two names of their own stay, since that is a fault for QC to report.
     """
+    if (
+        len({part.run.name.stem for part in parts}) == sum(len(part.cohort) for part in parts)
+        or len(parts) == 1
+    ):
+        return parts
     singles: dict[int, list[Part]] = defaultdict(list)
     kept = {}
     for place, part in sorted(enumerate(parts), key=lambda item: len(item[1].cohort) > 1):

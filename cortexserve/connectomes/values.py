@@ -52,7 +52,9 @@ def _spectrum_flag(z: np.ndarray, edges: np.ndarray) -> str | None:
     if 1 + r.sum() / len(r) < LARGEST_PARTIAL and _is_definite(-r, LARGEST_PARTIAL - 1):
         return "scaled_values" if _is_definite(r, 0.25) else "partial_correlation"
     if _is_definite(r, 1.25):
-        return "scaled_values" if _is_definite(np.tanh(STRETCH * z), 1) else None
+        # A corner of the matrix mostly settles this, in a fraction of the time.
+        can_stretch = all(_is_definite(np.tanh(STRETCH * z[:end, :end]), 1) for end in (FEWEST_PARCELS, None))
+        return "scaled_values" if can_stretch else None
     # Harmonising, or a broken parcel, makes some eigenvalues negative. Too large a scale makes half of them.
     eigenvalues = 1 + np.linalg.eigvalsh(r)
     return (

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile, zip_longest
 from pathlib import Path
 
 from cortexserve.connectomes.discovery.choices import Selection, choose, is_same_run, problem_of
@@ -68,10 +69,11 @@ def find_scans(
     groups: dict[tuple, list[Name]] = defaultdict(list)
     for name in candidates:
         apart = [name.entities.get(key) for key in ("ses", "task", *selection.apart)]
-        key = (name.person, name.words, name.form is None and name.suffix, *apart)
+        below = list(dropwhile(name.subject.__ne__, name.path.parts[:-1]))
+        key = (name.person, *below, name.words, name.form is None and name.suffix, *apart)
         groups[key if name.subject else (name.path,)].append(name)
 
-    shared = Counter(stem for stem, _ in {(name.stem, name.path.parent) for name in candidates})
+    telling = _telling_folders(candidates)
     studies = Counter(
         subject for _, subject, is_in_folder in {name.person for name in candidates} if is_in_folder
     )
@@ -81,7 +83,7 @@ def find_scans(
         conflicts += [conflict] * bool(conflict)
         first = chosen[0]
         runs = [Run(one, _beside(one, beside), conflict or problem_of(one)) for one in chosen]
-        found.scans.append(Scan(_id(first, shared, studies), runs, first.entities.get("ses", "")))
+        found.scans.append(Scan(_id(first, telling, studies), runs, first.entities.get("ses", "")))
     if conflicts and conflicts[0] and 2 * len(conflicts) >= len(groups):
         raise conflicts[0]  # The few scans that happen to have one file are no cohort.
     return found
@@ -139,15 +141,27 @@ def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
-def _id(name: Name, shared: Counter[str], studies: Counter[str]) -> str:
+def _telling_folders(names: list[Name]) -> dict[str, list[int]]:
+    """For each stem that several folders hold, the levels at which those differ, from the file upwards."""
+    folders = defaultdict(set)
+    for name in names:
+        folders[name.stem].add(name.path.parts[-2::-1])
+    return {
+        stem: [level for level, parts in enumerate(zip_longest(*homes)) if len(set(parts)) > 1]
+        for stem, homes in folders.items()
+        if len(homes) > 1
+    }
+
+
+def _id(name: Name, telling: dict[str, list[int]], studies: Counter[str]) -> str:
     """Where subjects' labels or files' names repeat, the folders tell the subjects apart."""
     if name.subject:
         study, subject, is_in_folder = name.person
         return "/".join([*study[-1:], subject]) if is_in_folder and studies[subject] > 1 else subject
-    if shared[name.stem] == 1:
-        return name.stem
-    labelled = (part for part in name.path.parts[-2::-1] if part.startswith("sub-"))
-    return next(labelled, f"{name.path.parent.name}/{name.stem}")
+    upwards = name.path.parts[-2::-1]
+    folders = [upwards[level] for level in telling.get(name.stem, ()) if level < len(upwards)][:3]
+    labelled = (part for part in upwards if part.startswith("sub-") and name.stem in telling)
+    return next(labelled, "/".join([*reversed(folders), name.stem]))
 
 
 def _owner(name: Name) -> tuple:
@@ -159,7 +173,7 @@ def _owner(name: Name) -> tuple:
 def _candidates(names: list[Name], named: set[Path], found: Found) -> list[Name]:
     """The files that may be scans. A name alone rules one out only where it lies beside a better one."""
     promised = {name.person for name in names if name.subject and name.form}
-    by_products = {name.suffix for name in names if not name.form and name.person in promised}
+    by_products = {name.suffix for name in names if not name.form and name.person in promised} - {""}
     owners = {_owner(name) for name in names if not name.accompanies and name.extension in READABLE}
     candidates = []
     for name in names:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from cortexserve.connectomes.discovery.filenames import IMAGES, PARCELLATED, SYNONYMS, Name
+from cortexserve.connectomes.discovery.filenames import IMAGES, PARCELLATED, READABLE, SYNONYMS, Name
 from cortexserve.errors import InputError
 
 RUNS = ("acq", "dir", "run")
@@ -103,6 +103,7 @@ def _rank(name: Name, selection: Selection) -> tuple[int, ...]:
         0 if name.is_schaefer100 else 3 if name.form == "image" else 2 if "atlas" in entities else 1,
         not name.is_pearson or problem_of(name) is not None,
         name.form == "image" and not space,  # fMRIPrep names no space for the scanner's own.
+        name.extension not in READABLE,
         name.form != "matrix",
         name.extension in PARCELLATED,
         entities.get("part", "mag") != "mag",
@@ -126,7 +127,8 @@ def _conflict(variants: list[dict[str, str]], example: Name) -> InputError | Non
     for key in dict.fromkeys(key for variant in variants for key in variant):
         if len(values := {variant.get(key, "") for variant in variants}) > 1:
             return InputError(
-                f"One scan's files differ in {key}, so they cannot be averaged. Choose among them with",
+                f"One scan's files differ in {key}, so they cannot be averaged. Keep one, or several as "
+                "scans of their own, with",
                 "ambiguous_files",
                 option="select",
                 value=[f"{key}={value}" for value in sorted(values - {""})[:6]],

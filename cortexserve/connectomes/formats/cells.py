@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from itertools import islice
@@ -24,20 +25,17 @@ def read_rows(path: Path, limit: int) -> Iterator[Row]:
     is_workbook = path.suffix.lower() == ".xlsx"
     with parsing("an .xlsx workbook" if is_workbook else "a table of text"):
         for number, cells in _workbook_rows(path, limit) if is_workbook else _text_rows(path, limit):
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 yield number, cells
 
 
 def to_number(cell: str) -> float | None:
     """The number in a cell, which may have a decimal comma; NaN if it is missing; None if it is text."""
-    cell = cell.strip()
-    if cell.lower() in MISSING:
-        return float("nan")
     try:
         # Python alone reads 1_2 as twelve.
         return None if "_" in cell else float(cell.replace(",", ".").replace("−", "-"))
     except ValueError:
-        return None
+        return math.nan if cell.strip().lower() in MISSING else None
 
 
 def _text_rows(path: Path, limit: int) -> Iterator[Row]:
@@ -53,7 +51,9 @@ def _text_rows(path: Path, limit: int) -> Iterator[Row]:
     separator = _separator(list(sample))
     if separator == " ":
         lines = [line.replace("\t", " ").strip() for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
+    reader = csv.reader(
+        (f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=False
+    )
     for cells in reader:
         yield reader.line_num, cells
 

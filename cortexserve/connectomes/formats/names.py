@@ -13,7 +13,7 @@ from cortexserve.errors import InputError
 
 NETWORK = "vis(?:cent|peri)?|(?:sommot|dorsattn|salventattn|limbic|cont|default)[abc]?|temppar"
 HEMISPHERE = re.compile(rf"(?<![a-z])(?:left|right|[lr]h?)(?![a-z])|[lr]h(?=_?(?:{NETWORK}))")
-SCHAEFER_NAME = re.compile(rf"(?<![a-z])(?:{NETWORK})(?:_[a-z][a-z0-9]*)?_?\d+")
+SCHAEFER_NAME = re.compile(rf"(?:{NETWORK})[a-z]*(?:(?<=s)2_)?\d+")  # One region is called S2.
 SHARE_PLACED = 0.8  # With fewer of an atlas's parcels, or over a twentieth more, a file is of another.
 NUMBERED = re.compile(r"(\D*?)(\d{1,9})(?:\.0*)?\W*")
 BACKGROUND = re.compile(r"background|medial.?wall|unknown", re.IGNORECASE)
@@ -47,8 +47,8 @@ def _split(label: str) -> tuple[list[str], str]:
 @lru_cache(maxsize=8192)
 def schaefer_names(label: str) -> tuple[str, ...]:
     """The Schaefer names in a label, spelled one way, and without a prefix such as `atlas.7Networks_`."""
-    sides, rest = _split(label)
-    found = SCHAEFER_NAME.findall(re.sub("_+", "_", rest))
+    sides, rest = _split(re.sub(r"\([-\d,. ]+\)", "", label))  # CONN adds coordinates.
+    found = SCHAEFER_NAME.findall(re.sub(r"(?<!\d)_+", "", rest))
     return tuple(side + name.replace("_", "") for side, name in zip(sides, found, strict=False))
 
 
@@ -119,7 +119,7 @@ def _place_numbers(numbers: list[int], wanted: list[int]) -> dict[int, int] | No
     if 0 in numbers and max(numbers) < len(wanted) == wanted[-1]:
         numbers = [number + 1 for number in numbers]
     # Without gaps, a file of another length may as well be of another atlas.
-    if _has_no_gaps(numbers) and len(set(numbers) - {0}) != len(wanted):
+    if _has_no_gaps(numbers) and len(numbers) != len(wanted):
         return None
     places = {number: place for place, number in enumerate(wanted)}
     return _if_enough([places.get(number) for number in numbers], len(wanted), len(wanted) // 20 + 1)
@@ -151,7 +151,9 @@ def place_parcels(labels: tuple[str, ...], atlas: Atlas) -> Placement | None:
     if numbers:
         wanted = (not has_names(atlas) and numbers_of(atlas.parcels)) or list(range(1, atlas.n_parcels + 1))
         placed = _place_numbers(numbers, wanted)
-        if placed is None and len(set(numbers)) == len(numbers) == atlas.n_parcels:  # An atlas's own codes.
+        # Some atlases have codes of their own, or skip a few numbers, which only the count can show.
+        may_skip = atlas.name != SCHAEFER and wanted[-1] < max(numbers) < wanted[-1] / SHARE_PLACED
+        if (placed is None or may_skip) and len(set(numbers)) == len(numbers) == atlas.n_parcels:
             placed = dict(enumerate(np.argsort(np.argsort(numbers))))
     elif not has_names(atlas) or labels == atlas.parcels:
         return None

@@ -132,6 +132,12 @@ def _read_columns(path: Path, limit: int, named: Mapping[str, str]) -> dict[str,
     header = [name.lstrip("# ") for name in rows[start][1]]
     body = [(number, cells) for number, cells in rows[start + 1 :] if cells != rows[start][1]]
     body = [(number, cells) for number, cells in body if cells[0].lower() not in SUMMARY_ROWS]
+    # A rule or a row of units has no number, and no letter in its first cell.
+    body = [
+        row
+        for row in body
+        if re.search(r"\w", row[1][0]) or re.search(r"\d", "".join(row[1])) or any(map(str.isalnum, row[1]))
+    ]
     if not body:
         raise InputError("The table has a header but no rows.")
     if all(len(cells) == len(header) + 1 for _, cells in body) and any(cells[-1] for _, cells in body):

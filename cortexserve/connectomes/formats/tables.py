@@ -114,7 +114,9 @@ def _split_header(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
                 header = header[1:]
             if sum(map(bool, header)) >= max(2, 0.8 * sum(bool(cell.strip()) for cell in cells)):
                 # Below the header, a name with nothing beside it is a missing parcel or subject.
-                blank = [row for row in above[place + 1 :] if len(row[1]) > 1 and not any(row[1][1:])]
+                blank = [
+                    row for row in above[place + 1 :] if len(row[1]) > 1 and row[1][0] and not any(row[1][1:])
+                ]
                 return [header[0].lstrip("# "), *header[1:]], chain(blank, body, rows)
         return [], chain(body, rows)
     raise InputError("The file has no rows of numbers.", "wrong_shape")
@@ -145,6 +147,7 @@ def _named_apart(names: tuple[str, ...], facts: frozenset[str]) -> frozenset[int
     return frozenset(apart)
 
 
+@np.errstate(over="ignore")  # What overflows is refused later, as infinite.
 def _read_numbers(
     rows: Iterator[Row], width: int, aside: set[int], ragged: bool
 ) -> tuple[np.ndarray, dict[int, list[str]]]:
@@ -167,23 +170,22 @@ def _read_numbers(
                 "every row the same length, with n/a for a missing value.",
                 "wrong_shape",
             )
-        cells = [*cells[:width], *[""] * (width - len(cells))]
+        cells = cells[:width] + [""] * (width - len(cells))
         for column, text in texts.items():
             text.append(cells[column].strip())
             cells[column] = "nan"
-        with np.errstate(over="ignore"):  # What overflows is refused later, as infinite.
-            parsed.append(_numbers(cells, number).astype(np.float32 if width > WIDE else float))
+        parsed.append(_numbers(cells, number, np.float32 if width > WIDE else float))
     return np.array(parsed), texts
 
 
-def _numbers(cells: list[str], line: int) -> np.ndarray:
+def _numbers(cells: list[str], line: int, kind: type) -> np.ndarray:
     try:
-        return np.array(cells, float)
+        return np.array(cells, kind)
     except ValueError:
         numbers = [to_number(cell) for cell in cells]
     if None in numbers:
         raise _not_a_number(line, numbers.index(None), cells[numbers.index(None)])
-    return np.array(numbers)
+    return np.array(numbers, kind)
 
 
 def _not_a_number(line: int, column: int, cell: str) -> InputError:

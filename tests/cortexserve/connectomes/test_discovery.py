@@ -215,6 +215,12 @@ def test_each_study_has_its_own_table_and_results_are_no_input(tmp_path):
     assert (cohort.sites, cohort.people) == (["a", "b"], ["a/sub-01", "b/sub-01"])
 
 
+def test_the_folders_that_differ_name_the_scans(tmp_path):
+    names = ["7/results/rest/fc", "8/results/rest/fc", "sub-9/pre/sub-9_relmat", "sub-9/post/sub-9_relmat"]
+    matrices(tmp_path, *names)
+    assert read_files(tmp_path).cohort.ids == ["7/fc", "8/fc", "sub-9", "sub-9"]
+
+
 def test_people_are_ids_without_their_occasions():
     ids = [
         "sub-1_ses-2",

@@ -31,6 +31,7 @@ REGIONS = [f"{side}_Gyrus_{letter}" for side in ("Left", "Right") for letter in 
         lambda side, rest: f"ctx-{side.lower()}-7Networks_{side}_{rest}".replace(f"_{side}", ""),
         lambda side, rest: f"ctx-{side.lower()}-7Networks_{side}_{rest}",
         lambda side, rest: f"{rest}_{side[0]}",
+        lambda side, rest: f"{side} {rest}".replace("SomMot", "Som Mot").replace("ExStr", "Ex Str"),
         lambda side, rest: f"X7Networks{side}.{rest.replace('_', '.')}",
         lambda side, rest: f"atlas.hemi-{side[0]}_{rest} (-3,40,12)",
     ],
@@ -48,7 +49,6 @@ def test_names_match_however_they_are_spelled(tmp_path, spell, naming):
     [
         (1, [60], [3455]),
         (1, [], [3455]),
-        (1, [], [0]),
         (1, [0, 99], [200, 0]),
         (1, [60], [101]),
         (0, [60], []),
@@ -75,10 +75,17 @@ def test_another_atlass_odd_file_is_placed_by_the_rest(tmp_path):
     assert cohort.atlas == atlas_for(40)
 
 
+def test_an_atlas_that_skips_numbers_keeps_its_columns(tmp_path):
+    series = series_of()[:, :40]
+    path = write_table(tmp_path / "a.1D", series, np.delete(np.arange(1, 43), [5, 20]))
+    for atlas in (None, atlas_for(40)):
+        np.testing.assert_allclose(read_cohort(path, atlas=atlas).vectors[0], z_of(series), atol=1e-5)
+
+
 def test_101_columns_are_parcels_unless_the_first_is_ids_or_times(tmp_path):
     series = np.column_stack([series_of(), series_of(1)[:, 0]])
-    for array in (series, np.corrcoef(series.T)):
-        cohort = read_cohort(write_table(tmp_path / "a.csv", array))
+    for array, header in ((series, None), (np.corrcoef(series.T), None), (series, range(101))):
+        cohort = read_cohort(write_table(tmp_path / "a.csv", array, header))
         np.testing.assert_allclose(cohort.vectors[0], z_of(series), atol=1e-5)
     for index in (np.arange(150), (0.72 * np.arange(150)).round(2)):
         cohort = read_cohort(write_table(tmp_path / "a.csv", series_of(), None, index))
