@@ -10,9 +10,9 @@ import numpy as np
 from cortexserve.atlas import Atlas, atlas_for, parcel_count
 from cortexserve.wire.connectomes import FileUse
 
-# What tells one person's scans apart in an id: all that follows a BIDS label, or a numbered occasion.
+# What tells one person's scans apart in an id: the entities after a BIDS label, or a numbered occasion.
 OCCASION = re.compile(
-    r"(\bsub-[a-z0-9]+)_[^#]*$|[_-](?:(?:ses|run|task)-[a-z0-9]+|(?:ses|session|run|visit|condition)[_-]?\d+)",
+    r"(\bsub-[a-z0-9]+)_[a-z]+-[^#]*$|[_-](?:(?:ses|run|task)-[a-z0-9]+|(?:ses|session|run|visit|condition)[_-]?\d+)",
     re.IGNORECASE,
 )
 

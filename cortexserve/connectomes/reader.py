@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from cortexserve.connectomes.formats.limits import MOST_BYTES
 from cortexserve.connectomes.formats.subjects import Phenotype, read_phenotype, table_among_scans
 from cortexserve.connectomes.parcellation import described, usual_atlas
 from cortexserve.connectomes.phenotype import AS_TABLE, join_tables
-from cortexserve.connectomes.runs import Reader, combined
+from cortexserve.connectomes.runs import SPOILING, Reader, combined
 from cortexserve.errors import CortexServeError, InputError, Spelling, as_keyword
 from cortexserve.wire.connectomes import FileUse
 
@@ -43,13 +44,14 @@ class LeftOut:
     passed: dict[Path, str]
     named: dict[str, str]
     strict: bool
+    limit: int
     errors: dict[Path, CortexServeError] = field(default_factory=dict)
     tables: list[Phenotype] = field(default_factory=list)
 
     def add(self, run: Run, error: CortexServeError) -> None:
         path = run.name.path
         try:
-            if run.name.extension in TABLES and (table := table_among_scans(path, self.named)):
+            if run.name.extension in TABLES and (table := table_among_scans(path, self.named, self.limit)):
                 is_output = holds_results(path.parent) and run.name.stem != "participants"
                 self.tables += [table] * (not is_output)
                 error = InputError("It is a table about subjects, and no connectome.", "no_connectome")
@@ -107,7 +109,7 @@ def read_files(
     except OSError as error:
         raise InputError(f"A folder cannot be listed: {error.strerror}.", "unreadable_file") from error
     reader = Reader(values, order, image, tr, confounds, limit, named)
-    left = LeftOut(found.passed, named, strict)
+    left = LeftOut(found.passed, named, strict, limit)
 
     parts = []
     for done, scan in enumerate(found.scans, 1):
@@ -121,14 +123,14 @@ def read_files(
         raise _nothing_read(left)
     usual = usual_atlas([part.cohort for part in parts])
     parts = _without_copies(_in_one_atlas(parts, usual, reader, left), left.passed)
-    scans = defaultdict(list)
-    for part in parts:
-        scans[id(part.scan)].append(part.cohort)
-    cohort = concatenate([scan for runs in scans.values() for scan in combined(runs)])
+    cohort = concatenate(_scans(parts, left.passed))
     usual, lookups = described(usual, parts[0].run.name.entities.get("atlas"), found.atlases, image)
     cohort.named_atlas = None if usual is atlas_for(usual.n_parcels) else usual
 
     files, tables = join_tables(cohort, [table] if table else left.tables, must_match=bool(table))
+    for unused in (one.path for one in left.tables if one.path and one.path not in tables):
+        why = "another was named" if table else "it matches no scan"
+        left.errors[unused] = InputError(f"It is a table about subjects, but {why}.", "no_connectome")
     files.columns = reader.columns | files.columns
     if absent := named.keys() - files.columns.keys():
         raise InputError(
@@ -164,6 +166,19 @@ def _in_one_atlas(parts: list[Part], usual: Atlas, reader: Reader, left: LeftOut
         else:
             kept.append(Part(scan, run, cohort))
     return kept
+
+
+def _scans(parts: list[Part], passed: dict[Path, str]) -> list[Cohort]:
+    """A spoilt run is left out where its scan has a sound one, since the mean would hide the fault."""
+    scans = []
+    for _, group in groupby(parts, key=lambda part: id(part.scan)):
+        runs = {part.run.name.path: part.cohort for part in group}
+        spoilt = {path: flag for path, run in runs.items() for flag in run.flags[0] if flag in SPOILING}
+        for path in spoilt if len(spoilt) < len(runs) else ():
+            passed[path] = f"It is flagged {spoilt[path]}, so only the scan's other runs are read."
+            del runs[path]
+        scans += combined(list(runs.values()))
+    return scans
 
 
 def _without_copies(parts: list[Part], passed: dict[Path, str]) -> list[Part]:

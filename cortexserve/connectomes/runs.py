@@ -20,6 +20,8 @@ from cortexserve.connectomes.layouts import to_cohort
 from cortexserve.connectomes.values import VALUE_FLAGS
 from cortexserve.errors import CortexServeError, InputError
 
+SPOILING = ("unknown_order", *VALUE_FLAGS)
+
 
 @dataclass
 class Reader:
@@ -111,7 +113,7 @@ def combined(runs: list[Cohort]) -> list[Cohort]:
     scan.n_timepoints[0] = stack.n_timepoints.sum()
     scan.mean_fd[:] = _weighted_mean(stack.mean_fd[:, None], weights)
     # Another run makes up for a missing parcel, but a run of other numbers spoils the mean.
-    doubts = [flag for flags in stack.flags for flag in flags if flag in ("unknown_order", *VALUE_FLAGS)]
+    doubts = [flag for flags in stack.flags for flag in flags if flag in SPOILING]
     scan.flags = [list(dict.fromkeys(mean.flags[0] + doubts))]
     scan.read_as = [f"mean of {len(stack)} runs: " + " | ".join(dict.fromkeys(stack.read_as))]
     scan.files = [list(dict.fromkeys(file for files in stack.files for file in files))]

@@ -18,6 +18,7 @@ HIGH_PASS, LOW_PASS = 0.01, 0.1
 FEWEST_VOLUMES = 34  # The Butterworth filter pads each end with 33.
 LEAST_COVERAGE = 0.25
 VOXELS_AT_ONCE = 2**24
+MOST_PARCELLATED_BYTES = 256 * 2**20  # Unlike an image, such a file is held whole.
 SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
 
 
@@ -99,6 +100,7 @@ def read_cifti(image: Any) -> Content:
                 "wb_command -cifti-parcellate makes.",
                 "unusable_file",
             )
+        check_size(8 * math.prod(image.shape), MOST_PARCELLATED_BYTES)
         content = Content(np.asarray(image.dataobj), columns.name.tolist(), kind="timeseries")
     if isinstance(rows, ParcelsAxis):
         content.kind, content.rows = "matrices", rows.name.tolist()

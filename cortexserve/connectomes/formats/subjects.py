@@ -51,10 +51,11 @@ def read_phenotype(
         raise error.within(path.name) from error
 
 
-def table_among_scans(path: Path, named: Mapping[str, str]) -> Phenotype | None:
+def table_among_scans(path: Path, named: Mapping[str, str], limit: int) -> Phenotype | None:
     """The table in a file that held no connectome, if its header names ids, and facts or few columns."""
+    limit = min(limit, MOST_BYTES_FOUND)
     try:
-        rows = list(islice(read_rows(path, MOST_BYTES_FOUND), HEADER_ROWS))
+        rows = list(islice(read_rows(path, limit), HEADER_ROWS))
     except CortexServeError:
         return None
     header = rows[_header_row(rows, named)][1] if rows else []
@@ -62,7 +63,7 @@ def table_among_scans(path: Path, named: Mapping[str, str]) -> Phenotype | None:
         return None
     if len(header) < 2 or (len(header) > 30 and len(_roles(header, named)) < 2):
         return None
-    return phenotype_from(_read_columns(path, MOST_BYTES, named), named, path)
+    return phenotype_from(_read_columns(path, limit, named), named, path)
 
 
 def phenotype_from(

@@ -184,10 +184,14 @@ def test_motion_is_the_filtered_motion_of_the_same_run(tmp_path):
     assert read_files(tmp_path).cohort.mean_fd == pytest.approx([0.08])
 
 
-def test_one_run_of_other_values_marks_the_mean(tmp_path):
+def test_a_run_of_other_values_enters_no_mean(tmp_path):
     matrices(tmp_path, "sub-1_run-1_relmat")
     write_table(tmp_path / "sub-1_run-2_relmat.tsv", r_matrix() * (r_matrix() > 0.2), NAMES)
-    assert read_files(tmp_path).cohort.flags == [["thresholded"]]
+    files = read_files(tmp_path)
+    assert_scans(files, 0)
+    assert (files.account[1].status, "thresholded" in files.account[1].detail) == ("passed_over", True)
+    write_table(tmp_path / "sub-1_run-1_relmat.tsv", r_matrix(1) * (r_matrix(1) > 0), NAMES)
+    assert "thresholded" in read_files(tmp_path).cohort.flags[0]
 
 
 @pytest.mark.parametrize("name", ["participants.tsv", "info/demographics.csv"])
@@ -224,7 +228,7 @@ def test_the_folders_that_differ_name_the_scans(tmp_path):
 def test_people_are_ids_without_their_occasions():
     ids = [
         "sub-1_ses-2",
-        "sub-1_pre",
+        "sub-1_acq-a_bold",
         "p7_run1",
         "p7_run2",
         "resultsROI_Subject2_Condition1",
