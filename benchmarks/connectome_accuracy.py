@@ -86,8 +86,8 @@ def qc(cohort):
         print(f"Caught, {name} duplicate: {np.mean(found):.1%}")
     for judge, results in clean.items():
         counts = Counter(flag for result in results for flag in result.flags)
-        share = np.mean([bool(result.flags) for result in results])
-        print(f"Any flag among {len(results)} passed by all raters, {judge}: {share:.1%} {dict(counts)}")
+        share = np.mean([bool(set(result.flags) - {"high_motion", "short_scan"}) for result in results])
+        print(f"Edge flags among {len(results)} passed by raters, {judge}: {share:.1%} {dict(counts)}")
 
 
 def traps(cohort):
