@@ -96,7 +96,7 @@ def standardise(
             if flag := value_flag(vector):
                 cohort.flags[row].append(flag)
         blocks.append(block)
-    cohort.vectors = np.concatenate(blocks)
+    cohort.vectors = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
     return cohort
 
 

@@ -195,11 +195,10 @@ def _kind_of(content: Content, atlas: Atlas | None, widths: tuple[int, ...]) -> 
 def _is_square_series(content: Content) -> bool:
     """Whether a square array is a time series by chance. Other asymmetric ones are refused as matrices."""
     array = content.array
+    if len({value for value in array.diagonal().tolist() if value == value}) <= 3:
+        return False
     with np.errstate(all="ignore"):
-        if (
-            len(set(np.nan_to_num(array.diagonal()).tolist())) <= 3
-            or (np.abs(array - array.T) < edges.ROUNDING).mean() > 0.5
-        ):
+        if (np.abs(array - array.T) < edges.ROUNDING).mean() > 0.5:
             return False
     named = [names.is_schaefer100(labels or []) for labels in (content.rows, content.columns)]
     if any(named):

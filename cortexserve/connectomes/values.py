@@ -45,7 +45,7 @@ def _is_thresholded(edges: np.ndarray) -> bool:
 
 
 def _spectrum_flag(z: np.ndarray, edges: np.ndarray) -> str | None:
-    if (np.abs(edges) > LARGEST_USUAL_Z).mean() > 0.01:
+    if np.count_nonzero(np.abs(edges) > LARGEST_USUAL_Z) > 0.01 * len(edges):
         return "scaled_values"
     r = np.tanh(z)
     # The mean row sum is a lower bound on the largest eigenvalue, and mostly settles it.
@@ -63,8 +63,10 @@ def _spectrum_flag(z: np.ndarray, edges: np.ndarray) -> str | None:
 
 
 def _is_definite(matrix: np.ndarray, diagonal: float) -> bool:
+    matrix = matrix.astype(float)
+    np.fill_diagonal(matrix, diagonal)
     try:
-        np.linalg.cholesky(matrix + diagonal * np.eye(len(matrix), dtype=matrix.dtype))
+        np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
         return False
     return True

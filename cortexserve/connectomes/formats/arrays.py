@@ -43,9 +43,12 @@ def read_arrays(path: Path, limit: int) -> Content:
 
 def _read_npy(path: Path) -> np.ndarray:
     try:
-        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        if path.stat().st_size > 2**20:  # Mapping saves memory, but takes longer than reading a small file.
+            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file)
     except ValueError as error:
-        if "Python objects" in str(error):
+        if "object" in str(error).lower():
             raise InputError(f"The file {PICKLED}", "unreadable_file") from None
         raise
 

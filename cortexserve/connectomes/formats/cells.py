@@ -5,7 +5,7 @@ import io
 import math
 import warnings
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from cortexserve.connectomes.formats.limits import check_size, check_zip, parsing
@@ -49,19 +49,22 @@ def _text_rows(path: Path, limit: int) -> Iterator[Row]:
     del text
     sample = islice((line for line in lines if line.strip() and line[0] != "#"), SAMPLE_LINES)
     separator = _separator(list(sample))
-    if separator == " ":
-        lines = [line.replace("\t", " ").strip() for line in lines]
-    reader = csv.reader(
-        (f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=False
-    )
-    for cells in reader:
-        yield reader.line_num, cells
+    for number, line in enumerate(rest := iter(lines), 1):
+        if '"' in line:  # Only then can a cell hold a separator, or go on in the next line.
+            whole = (f"{part}\n" for part in chain([line], rest))
+            spaced = (part.replace("\t", " ").strip() + "\n" for part in whole)
+            reader = csv.reader(
+                spaced if separator == " " else whole, delimiter=separator, skipinitialspace=True
+            )
+            yield from ((number - 1 + reader.line_num, cells) for cells in reader)
+        else:
+            yield number, line.split(None if separator == " " else separator)
 
 
 def _separator(lines: list[str]) -> str:
     """The first separator that the last line shares with most others. A comma may also be a decimal mark."""
     sample = "".join(line[:4000] + "\n" for line in lines)
-    for separator in "\t;|,":
+    for separator in filter(sample.__contains__, "\t;|,"):
         widths = [len(cells) for cells in csv.reader(io.StringIO(sample), delimiter=separator)]
         if widths and sum(width > 1 for width in widths) >= min(len(widths), max(2, len(widths) / 3)):
             return separator

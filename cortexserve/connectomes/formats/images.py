@@ -184,7 +184,8 @@ def _parcel_means(image: Any, atlas: ParcelImage) -> np.ndarray:
     step = max(1, VOXELS_AT_ONCE // len(labels))
     for start in range(0, volumes, step):
         block = np.asarray(image.dataobj[..., start : start + step]).reshape(len(labels), -1, order="F")
-        block = np.where(np.isfinite(block), block, 0)
+        if not (finite := np.isfinite(block)).all():
+            block = np.where(finite, block, 0)
         first = block[:, :1].copy() if first is None else first
         varies |= (block != first).any(axis=1)
         series[start : start + step] = (averaging @ block[members]).T

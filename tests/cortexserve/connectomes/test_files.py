@@ -51,6 +51,7 @@ def conn(path, z, names):
 
 ONE_MATRIX = {
     "plain.csv": lambda path, r: write_table(path, r),
+    "spaced.csv": lambda path, r: write_table(path, r, ["Node", *NAMES], NAMES, " , "),
     "numpy.txt": lambda path, r: np.savetxt(path, r, header="made with numpy"),
     "matlab.txt": lambda path, r: np.savetxt(path, r, "%16.7e", ""),
     "pandas.csv": lambda path, r: pd.DataFrame(r).to_csv(path),
