@@ -1,11 +1,14 @@
 """Very small checkpoints, trained in a moment, for the tests of evaluating, bundling and importing."""
 
 import torch
+from sklearn.metrics import r2_score
 
 from models.emg.decoders.loading import DecoderModel
+from models.emg.scaling import measure_units, standard_scaling
 from training.core.loop import train
 from training.emg.data import EmgData
 from training.emg.recipes import plan_card, plan_stream
+from training.evaluate.days import shared_days
 
 CPU = torch.device("cpu")
 CORTEXFM_SIZES = {
@@ -37,3 +40,17 @@ def quick_model(kind, recordings, steps):
     return DecoderModel(
         kind, data.layout, plan.sizes, plan.network, scaling, data.statistics, data.emg_units, training
     )
+
+
+def split_days(recordings, layout, training, calibration_s):
+    [days], skipped = shared_days(recordings, [(layout, training)], calibration_s)
+    return days, skipped
+
+
+def held_out_r2(model, recording):
+    """Each muscle's R² on the last fifth, by the network itself on the day's own z-scores."""
+    seen = len(recording) * 4 // 5
+    inputs = standard_scaling(measure_units(recording.spikes[:seen], recording.bin_size_s))(recording.spikes)
+    output = model.network(torch.from_numpy(inputs)[None])[1][0].detach().numpy()
+    estimate = output * model.emg_units.scale + model.emg_units.mean
+    return r2_score(recording.emg[seen:], estimate[seen:], multioutput="raw_values")

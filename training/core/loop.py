@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,11 @@ class Job:
     """What is particular to one model's training.
 
     objective: a module, already on the device, that turns a batch into losses (see `Stepper`).
-    groups: AdamW's parameter groups, each with `params` as a list and its peak `lr`.
+    groups: parameter groups, each with `params` as a list and its peak `lr` (see `Stepper`).
     sample: draws a batch of the given size, as CPU tensors with the batch axis first.
     validate: scores the objective's present weights; the highest "score" wins.
     save: writes the objective's present weights as a checkpoint, given their validation metrics.
+    identity: whatever else a resumed run must share with the interrupted one, by name.
     """
 
     objective: nn.Module
@@ -39,6 +40,7 @@ class Job:
     sample: Callable[[np.random.Generator, int], Sequence[Tensor]]
     validate: Callable[[], dict[str, float]]
     save: Callable[[dict[str, float]], None] = lambda metrics: None
+    identity: dict[str, Any] = field(default_factory=dict)
 
 
 @contextmanager
@@ -180,6 +182,7 @@ class _Run:
     def _identity(self) -> dict[str, Any]:
         """What must not change between a run and its resumption. Buffers hold the data and its statistics."""
         return {
+            **self.job.identity,
             **asdict(self.schedule),
             "seed": self.seed,
             "learning rate": self.stepper.peak_rates,
@@ -194,7 +197,7 @@ class _Run:
             "step": self.step,
             "weights": self.job.objective.state_dict(),
             "averages": self.stepper.averages,
-            "optimizer": self.stepper.optimizer.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.stepper.optimizers],
             "best": self.best,
             "best_weights": self.best_weights,
         }
@@ -211,12 +214,15 @@ class _Run:
 
     def restore(self, path: Path) -> None:
         state = torch.load(path, map_location=self.stepper.device, weights_only=True)
-        changed = [name for name, value in self._identity().items() if state["identity"][name] != value]
+        if "optimizers" not in state:
+            raise TrainingError("An older version began this run: finish it there, or choose another --out.")
+        changed = [name for name, value in self._identity().items() if state["identity"].get(name) != value]
         if changed:
             raise TrainingError(
                 f"The interrupted run had another {', '.join(changed)}: repeat its command with --resume."
             )
         self.job.objective.load_state_dict(state["weights"])
-        self.stepper.optimizer.load_state_dict(state["optimizer"])
+        for optimizer, saved in zip(self.stepper.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
         self.stepper.averages = state["averages"]
         self.step, self.best, self.best_weights = state["step"], state["best"], state["best_weights"]

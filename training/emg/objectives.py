@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cortexserve.errors import InputError
 from models.emg.decoders.cortexfm.network import CortexFM
-from models.emg.decoders.stream import Stream
+from models.emg.decoders.stream import Stream, drop
 from training.emg.data import EmgData
 
 
@@ -39,7 +39,7 @@ class Augmentation:
         gain = (torch.rand_like(per_unit) >= lost) / (1 - lost)
         gain = gain * (torch.randn_like(per_unit) * self.gain_noise).exp()
         offset = torch.randn_like(per_unit) * self.offset_noise
-        changed = functional.dropout(inputs * gain + offset, self.bin_dropout)
+        changed = drop(offset.addcmul(inputs, gain), self.bin_dropout)
         return inputs.where(torch.rand_like(lost) < self.clean_share, changed)
 
 
@@ -133,7 +133,7 @@ class Decoding:
     card_share: float = 0.25
     card_weight: float = 0.05
     label_weight: float = 0.1
-    teacher_steps: int = 8000
+    teacher_steps: int = 2500
 
 
 class DecodeObjective(CardObjective):

@@ -43,6 +43,21 @@ def fitted_bins(
     return max(ends)
 
 
+def training_is_listed(training: Mapping[str, Any]) -> bool:
+    """False for weights that were imported without their recordings, and for all that went on from them."""
+    listed = any("stage" not in entry for entry in training.get("recordings", []))
+    return listed and not training.get("unlisted_recordings")
+
+
+def longer_copy(recording: Recording, recordings: Sequence[Recording]) -> Recording | None:
+    """The longest recording that begins with this one, or the first of several, unless that is itself."""
+    # The last bin of a file that was cut from another also takes the spikes on its closing edge.
+    opening = recording.spikes[:-1]
+    alike = [other for other in recordings if np.array_equal(other.spikes[: len(opening)], opening)]
+    longest = max(alike, key=len, default=recording)
+    return None if longest is recording else longest
+
+
 def _windows(recording: Recording) -> np.ndarray:
     totals = recording.spikes.sum(axis=1, dtype=np.uint64)
     return sliding_window_view(totals, min(LANDMARK_BINS, len(totals)))

@@ -11,6 +11,8 @@ def decoder_readme(model: DecoderModel, metrics: Mapping[str, Any]) -> str:
     recordings = [entry for entry in model.training.get("recordings", []) if "stage" not in entry]
     minutes = sum(recording["bins"] for recording in recordings) * layout.bin_size_s / 60
     data = f"{len(recordings)} recording(s), {minutes:.0f} minutes" if recordings else "not known"
+    if origin := model.training.get("from"):
+        data += f", going on from the weights {origin}"
     figures = "".join(
         f"| {name} | {value:.5g} |\n" for name, value in metrics.items() if isinstance(value, int | float)
     )

@@ -1,7 +1,7 @@
 """The recipes of `training.pretrain`: sizes, schedule and objective for each model."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,11 +12,11 @@ from torch import Tensor
 from cortexserve.errors import InputError
 from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
 from models.emg.decoders.stream import Stream, StreamSizes
-from models.emg.scores import r2
 from training.core.loop import Job, train
 from training.core.options import override
 from training.core.step import Schedule
 from training.emg.data import EmgData
+from training.emg.forecast import forecast, step_seconds
 from training.emg.objectives import (
     Augmentation,
     CardObjective,
@@ -25,12 +25,12 @@ from training.emg.objectives import (
     Pretraining,
     StreamObjective,
 )
+from training.emg.validation import last_bin_score, stream_validation, validation_windows
 
 CARD_EPOCHS = 50
-STREAM_WINDOW_S, STREAM_BINS_PER_BATCH = 4.8, 6144
+STREAM_STEPS, STREAM_WINDOW_S, STREAM_BINS_PER_BATCH = 2500, 4.8, 3072
 MIN_STEPS_BETWEEN_VALIDATIONS = 20
-VALIDATION_WINDOWS = 2048
-TEACHER_BATCH = 96
+TEACHER_BATCH = 48
 # Compiling takes half a minute, which a shorter run would not win back.
 COMPILE_FROM_STEPS = 3000
 
@@ -47,6 +47,11 @@ SMALL: dict[str, dict[str, Any]] = {
         "learning_rate": 2e-3,
     },
     "stream": {"width": 64, "hidden": 96, "layers": 2, "steps": 600, "batch_size": 32},
+}
+# What --from changes in the defaults: trained weights need few steps, and long ones would undo them.
+GOING_ON: dict[str, dict[str, Any]] = {
+    "cortexfm": {"steps": 2000, "warmup_steps": 100, "learning_rate": 2e-4},
+    "stream": {"steps": 600, "muon_rate": 0.008},
 }
 
 
@@ -70,21 +75,28 @@ class Rate:
 class StreamTraining:
     window: int
     spike_weight: float = 3.0
+    muon_rate: float = 0.02
+    muon_decay: float = 0.1
 
 
 def plan_stream(data: EmgData, settings: Mapping[str, Any], seed: int, device: torch.device) -> Plan:
     window = min(256, max(12, round(STREAM_WINDOW_S / data.layout.bin_size_s)))
     batch_size = min(64, 8 * round(STREAM_BINS_PER_BATCH / window / 8))
-    schedule = _schedule(settings, 8000, batch_size, warmup_steps=100, weight_decay=0.2, average=0.1)
-    parts = override(settings, StreamSizes(), schedule, Rate(3e-3), Augmentation(), StreamTraining(window))
+    schedule = _schedule(
+        settings, STREAM_STEPS, batch_size, warmup_steps=50, weight_decay=0.2, average=0.05, cpu_bf16=True
+    )
+    parts = override(settings, StreamSizes(), schedule, Rate(6e-3), Augmentation(), StreamTraining(window))
     sizes, schedule, rate, augment, own = parts
     if own.window < 2:
         raise InputError("window must be at least 2.")
     torch.manual_seed(seed)
     network = Stream(data.layout, sizes)
     objective = StreamObjective(network, data, augment, own.spike_weight).to(device)
-    sample, windows = _windows(data, own.window, augment.time_warp, schedule, device)
-    job = Job(objective, _groups(network, rate), sample, lambda: _decoding_score(network, data, windows))
+    sample, validation = _sampler(data, own.window, augment.time_warp)
+    hidden = [weight for weight in network.blocks.parameters() if weight.ndim == 2]
+    groups = _groups([weight for weight in network.parameters() if weight not in set(hidden)], rate)
+    groups.append({"params": hidden, "lr": own.muon_rate, "weight_decay": own.muon_decay, "muon": True})
+    job = Job(objective, groups, sample, stream_validation(network, data, validation, own.window))
     return Plan(network, sizes, job, schedule, _flatten(parts))
 
 
@@ -93,11 +105,14 @@ def plan_card(data: EmgData, settings: Mapping[str, Any], seed: int, device: tor
     schedule = _schedule(settings, steps, 8, warmup_steps=500, weight_decay=0.01)
     parts = override(settings, CortexFMSizes(), schedule, Rate(3e-4), Pretraining())
     sizes, schedule, rate, pretraining = parts
+    sample, validation = _sampler(data, sizes.window, 0.0)
+    if device.type == "cpu":
+        forecast(data.layout, sizes, schedule)
     torch.manual_seed(seed)
     network = CortexFM(data.layout, sizes)
     objective = CardObjective(network, data, pretraining).to(device)
     _compile(objective, schedule, device)
-    sample, windows = _windows(data, sizes.window, 0.0, schedule, device)
+    windows = validation_windows(validation, sizes.window, schedule).to(device)
 
     def validate() -> dict[str, float]:
         # The same masks each time, and unrelated windows in each batch for the contrast.
@@ -105,7 +120,7 @@ def plan_card(data: EmgData, settings: Mapping[str, Any], seed: int, device: tor
         batches = windows[torch.randperm(len(windows))[:256]].split(schedule.batch_size)
         with torch.compiler.set_stance("force_eager"):
             loss = torch.stack([objective(bins)["loss"] for bins in batches]).mean().item()
-        return _decoding_score(network, data, windows) | {"score": -loss, "loss": loss}
+        return last_bin_score(network, data, windows) | {"score": -loss, "loss": loss}
 
     groups = [{"params": list(network.parameters()), "lr": rate.learning_rate}]
     return Plan(network, sizes, Job(objective, groups, sample, validate), schedule, _flatten(parts))
@@ -117,11 +132,16 @@ def plan_decode(data: EmgData, settings: Mapping[str, Any], seed: int, device: t
     sizes = CortexFMSizes(dropout=0.0, attention_dropout=0.0)
     parts = override(settings, sizes, schedule, Rate(7e-4), Pretraining(), Decoding(), Augmentation())
     sizes, schedule, rate, pretraining, decoding, augment = parts
+    sample, validation = _sampler(data, sizes.window, augment.time_warp)
 
     teacher_steps = max(1, min(decoding.teacher_steps, schedule.steps // 2))
     lesson = {"steps": teacher_steps, "window": max(2, sizes.window), "batch_size": TEACHER_BATCH}
     teacher = plan_stream(data, lesson, seed, device)
     assert isinstance(teacher.network, Stream)
+    if device.type == "cpu":
+        batch = teacher.job.sample(np.random.default_rng(seed), TEACHER_BATCH)
+        teaching_s = teacher_steps * step_seconds(lambda: teacher.job.objective(*batch)["loss"])
+        forecast(data.layout, sizes, schedule, teaching_s)
     train(teacher.job, replace(teacher.schedule, validate_every=teacher_steps), seed=seed)
 
     torch.manual_seed(seed)
@@ -129,8 +149,13 @@ def plan_decode(data: EmgData, settings: Mapping[str, Any], seed: int, device: t
     _start_from_clock(network)
     objective = DecodeObjective(network, data, pretraining, decoding, augment, teacher.network).to(device)
     _compile(objective, schedule, device)
-    sample, windows = _windows(data, sizes.window, augment.time_warp, schedule, device)
-    job = Job(objective, _groups(network, rate), sample, lambda: _decoding_score(network, data, windows))
+    windows = validation_windows(validation, sizes.window, schedule).to(device)
+    job = Job(
+        objective,
+        _groups(list(network.parameters()), rate),
+        sample,
+        lambda: last_bin_score(network, data, windows),
+    )
     return Plan(network, sizes, job, schedule, _flatten(parts))
 
 
@@ -163,19 +188,18 @@ def _start_from_clock(network: CortexFM) -> None:
     network.modality.mul_(10)
 
 
-def _groups(network: CortexFM | Stream, rate: Rate) -> list[dict[str, Any]]:
+def _groups(weights: Sequence[Tensor], rate: Rate) -> list[dict[str, Any]]:
     """Weight decay for the matrices alone: on biases and time constants it only distorts."""
-    weights = list(network.parameters())
     return [
         {"params": [w for w in weights if w.ndim > 1], "lr": rate.learning_rate},
         {"params": [w for w in weights if w.ndim < 2], "lr": rate.learning_rate, "weight_decay": 0.0},
     ]
 
 
-def _windows(
-    data: EmgData, window: int, time_warp: float, schedule: Schedule, device: torch.device
-) -> tuple[Callable[[np.random.Generator, int], list[Tensor]], Tensor]:
-    """A sampler of training windows, and the fixed validation windows, both as bin numbers."""
+def _sampler(
+    data: EmgData, window: int, time_warp: float
+) -> tuple[Callable[[np.random.Generator, int], list[Tensor]], np.ndarray]:
+    """A sampler of training windows as bin numbers, and the bins to validate on."""
     ages = np.arange(window)[::-1]
     training, validation = data.window_ends(math.ceil(window * (1 + time_warp)))
 
@@ -183,23 +207,7 @@ def _windows(
         speeds = 1 + time_warp * random.uniform(-1, 1, (size, 1))
         return [torch.from_numpy(random.choice(training, (size, 1)) - (ages * speeds).round().astype(int))]
 
-    # A short run should not spend longer validating than training.
-    count = min(len(validation), VALIDATION_WINDOWS, max(16, schedule.steps * schedule.batch_size // 40))
-    ends = validation[np.linspace(0, len(validation) - 1, count).astype(int)]
-    return sample, torch.from_numpy(ends[:, None] - ages).to(device)
-
-
-def _decoding_score(network: CortexFM | Stream, data: EmgData, windows: Tensor) -> dict[str, float]:
-    """R² at the last bin of each window, with no EMG in the input."""
-    on_gpu = windows.is_cuda
-    with torch.compiler.set_stance("force_eager"), torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
-        parts = [
-            network.decode(data.inputs[bins])[1].float() for bins in windows.split(128 if on_gpu else 16)
-        ]
-    estimate, last = torch.cat(parts).cpu().numpy(), windows[:, -1]
-    truth = data.emg[last].where(data.known[last], torch.nan).cpu().numpy()
-    score = (r2(truth, estimate) or 0.0) if np.isfinite(estimate).all() else math.nan
-    return {"score": score, "r2": score}
+    return sample, validation
 
 
 def _flatten(parts: list[Any]) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from models.emg.calibration.files import Fit
 from models.emg.calibration.matching import Rig
 from models.emg.decoder import Decoder, Layout, arrange
 from models.emg.session import Session
-from training.emg.provenance import fitted_bins, fitted_entry
+from training.emg.outputs import labels
+from training.emg.provenance import fitted_bins, fitted_entry, longer_copy
 
 TRAINING_DAYS, FINE_TUNED_DAYS, LATER_DAYS = GROUPS = "training days", "fine-tuned days", "later days"
 # The `stage` of an entry in a checkpoint's list of recordings. Training itself leaves it out.
@@ -44,11 +45,6 @@ class Day:
         return self.recording[: self.calibration_bins]
 
 
-def labels(recording: Recording) -> np.ndarray:
-    """The EMG, with NaN outside the mask."""
-    return np.where(recording.mask[:, None], recording.emg, np.nan)
-
-
 def labelled(recording: Recording) -> np.ndarray:
     return np.isfinite(labels(recording)).any(axis=1)
 
@@ -56,7 +52,8 @@ def labelled(recording: Recording) -> np.ndarray:
 def calibrate_on(decoder: Decoder, recordings: Sequence[Recording], with_emg: bool = True) -> Fit:
     """What a new session makes of these stretches of one day."""
     first = recordings[0]
-    windows = [Window(r.spikes, r.emg, r.mask) if with_emg else Window(r.spikes) for r in recordings]
+    stretches = [stretch for recording in recordings for stretch in recording.stretches()]
+    windows = [Window(r.spikes, r.emg, r.mask) if with_emg else Window(r.spikes) for r in stretches]
     unit_ids = None if first.unit_ids is None else list(first.unit_ids)
     return Session(decoder).propose(
         CalibrationRequest(windows, list(first.muscles), unit_ids, first.bin_size_s)
@@ -77,54 +74,74 @@ def in_layout(recording: Recording, layout: Layout) -> Recording:
     except InputError as error:
         raise InputError(f"{recording.name} does not fit the decoder. {error}", error.code) from None
     columns = match_names(recording.muscles, layout.muscles)
-    if (columns < 0).all():
-        raise InputError(f"{recording.name} has none of the decoder's muscles: {', '.join(layout.muscles)}.")
-    if extra := [name for column, name in enumerate(recording.muscles) if column not in columns]:
-        logger.warning(
-            "The decoder lacks %s of %s, so they are not scored.", ", ".join(extra), recording.name
-        )
-    emg = np.where(columns >= 0, recording.emg[:, columns], np.nan)
-    return replace(recording, spikes=spikes, emg=emg, muscles=layout.muscles, unit_ids=layout.unit_ids)
+    emg, decoded = (
+        None if values is None else np.where(columns >= 0, values[:, columns], np.nan)
+        for values in (recording.emg, recording.decoded)
+    )
+    assert emg is not None
+    return replace(
+        recording, spikes=spikes, emg=emg, decoded=decoded, muscles=layout.muscles, unit_ids=layout.unit_ids
+    )
 
 
-def split_days(
-    recordings: Sequence[Recording], layout: Layout, training: Mapping[str, Any], calibration_s: float
-) -> tuple[list[Day], dict[str, str]]:
-    """The days that can be scored, and why each other recording cannot."""
-    days, skipped = [], {}
+def shared_days(
+    recordings: Sequence[Recording],
+    decoders: Sequence[tuple[Layout, Mapping[str, Any]]],
+    calibration_s: float,
+) -> tuple[list[list[Day]], dict[str, str]]:
+    """Each decoder's days, given its layout and its `training`, and why each other recording is left out.
+
+    All have the same bins and muscles to score, and none was fitted on those bins.
+    """
+    kept, skipped = [], {}
+    recordings = _with_shared_muscles(recordings, [layout for layout, _ in decoders])
     for recording in recordings:
-        trained = fitted_bins(training, recording)
-        tuned = fitted_bins(training, recording, [FINE_TUNING])
-        fitted = max(trained, tuned, fitted_bins(training, recording, [OUTPUT_RANGE]))
-        calibration_bins = max(1, round(calibration_s / recording.bin_size_s))
-        day = Day(
-            in_layout(recording, layout),
-            TRAINING_DAYS if trained else FINE_TUNED_DAYS if tuned else LATER_DAYS,
-            calibration_bins,
-            max(fitted, calibration_bins),
-            fitted_entry(recording[:calibration_bins]),
-        )
-        if fitted + FEWEST_SCORED_BINS > len(recording) and fitted:
+        if not recording.labelled:
+            skipped[recording.name] = "it has no EMG of the muscles that are decoded"
+            continue
+        days = [_day(recording, layout, training, calibration_s) for layout, training in decoders]
+        start = max(day.start for day in days)
+        if start + FEWEST_SCORED_BINS > len(recording) and any(day.group != LATER_DAYS for day in days):
             skipped[recording.name] = "the checkpoint was fitted on it; train with --holdout to keep an end"
-        elif whole := _longer_copy(recording, recordings):
+        elif whole := longer_copy(recording, [other for other in recordings if other.labelled]):
             skipped[recording.name] = f"it repeats the start of {whole.name}"
-        elif labelled(day.scored).sum() < FEWEST_SCORED_BINS:
+        elif labelled(recording[start:]).sum() < FEWEST_SCORED_BINS:
             skipped[recording.name] = (
-                f"under {FEWEST_SCORED_BINS} bins with EMG follow its first {day.start}; "
+                f"under {FEWEST_SCORED_BINS} bins with EMG follow its first {start}; "
                 "try a lower --calibration-seconds"
             )
         else:
-            days.append(day)
-    if not days:
+            kept.append([replace(day, start=start) for day in days])
+    if not kept:
         reasons = " ".join(f"{name}: {reason}." for name, reason in skipped.items())
         raise InputError(f"Nothing is left to score. {reasons}", "nothing_to_score")
-    return days, skipped
+    return [list(days) for days in zip(*kept, strict=True)], skipped
 
 
-def _longer_copy(recording: Recording, recordings: Sequence[Recording]) -> Recording | None:
-    """The longest recording that begins with this one, or the first of several, unless that is itself."""
-    # The last bin of a file that was cut from another also takes the spikes on its closing edge.
-    opening = recording.spikes[:-1]
-    alike = [other for other in recordings if np.array_equal(other.spikes[: len(opening)], opening)]
-    longest = max(alike, key=len)
-    return None if longest is recording else longest
+def _day(recording: Recording, layout: Layout, training: Mapping[str, Any], calibration_s: float) -> Day:
+    trained = fitted_bins(training, recording)
+    tuned = fitted_bins(training, recording, [FINE_TUNING])
+    fitted = max(trained, tuned, fitted_bins(training, recording, [OUTPUT_RANGE]))
+    # An outage does not use up the calibration's time.
+    wanted = round(calibration_s / recording.bin_size_s)
+    calibration_bins = int(np.searchsorted(np.append(0, recording.observed.cumsum()), wanted))
+    return Day(
+        in_layout(recording, layout),
+        TRAINING_DAYS if trained else FINE_TUNED_DAYS if tuned else LATER_DAYS,
+        calibration_bins,
+        max(fitted, calibration_bins),
+        fitted_entry(recording[: max(1, calibration_bins)]),
+    )
+
+
+def _with_shared_muscles(recordings: Sequence[Recording], layouts: Sequence[Layout]) -> list[Recording]:
+    """The EMG of a muscle that any decoder lacks becomes missing."""
+    kept = []
+    unscored: dict[str, None] = {}
+    for one in recordings:
+        shared = np.all([match_names(layout.muscles, one.muscles) >= 0 for layout in layouts], axis=0)
+        unscored |= {name: None for name, scored in zip(one.muscles, shared, strict=True) if not scored}
+        kept.append(one if shared.all() else replace(one, emg=np.where(shared, one.emg, np.nan)))
+    if unscored:
+        logger.warning("A decoder lacks %s, so they are not scored.", ", ".join(unscored))
+    return kept

@@ -11,7 +11,7 @@ from cortexserve.errors import InputError
 from cortexserve.recording import Recording
 from models.emg.decoders.cortexfm.network import CortexFM
 from models.emg.decoders.loading import DecoderModel
-from training.evaluate.days import labels
+from training.emg.outputs import labels
 
 WINDOWS_AT_ONCE = 8
 # Keeps the rates of a network that is far off finite, and its score far below zero.

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from cortexserve.errors import InputError, TrainingError
+from cortexserve.recording import Recording
+from cortexserve.recording.arrays import runs
 from models.emg.calibration.files import Fit
 from models.emg.calibration.fitting import MIN_BINS
 from models.emg.calibration.ridge import fit_ridge
@@ -15,14 +17,17 @@ from models.emg.decoder import Decoder, Readout
 from models.emg.decoders.loading import DecoderModel, TrainedDecoder
 from models.emg.decoding import features_of
 from models.emg.session import Session
-from training.evaluate.days import Day, calibrate_on, labelled, labels, spikes_only
+from training.emg.outputs import labels
+from training.evaluate.days import Day, calibrate_on, labelled, spikes_only
 from training.evaluate.decoders import Remembering, WienerDecoder
 from training.evaluate.masked import bits_per_spike, reconstruct_hidden
 from training.evaluate.tuning import fine_tune, tunable
 
 TUNINGS = ("head_tuning", "layernorm_tuning")
+NEED_WEIGHTS = ("zero_shot", "spikes_only", "bits_per_spike", *TUNINGS)
 # Bounds the memory of the Wiener filter's fit, which takes the latest bins before the scored ones.
 WIENER_BINS = 40_000
+FEEDBACK_S = 1.0
 
 
 @dataclass
@@ -39,7 +44,7 @@ class Outcome:
 def not_applicable(model: DecoderModel | None, method: str) -> str | None:
     """Why a model lacks a method, or None if it has it. `model` is None for `linear`."""
     if model is None:
-        return None if method in ("affine", "ridge_probe", "wiener", "curve") else "linear has no weights"
+        return "linear has no weights" if method in NEED_WEIGHTS else None
     if method == "bits_per_spike" and model.kind != "cortexfm":
         return f"{model.kind} does not predict Poisson rates"
     if method == "layernorm_tuning" and not tunable(model.network, method):
@@ -53,6 +58,20 @@ def curve_lengths(day: Day) -> dict[int, int]:
     doubled = [MIN_BINS << power for power in range(len(ends).bit_length())]
     lengths = {bins: int(ends[bins - 1]) for bins in doubled if bins < len(ends)}
     return lengths | {day.calibration_bins: day.calibration_bins}
+
+
+def decode_observed(session: Session, recording: Recording, learn: bool = False) -> np.ndarray:
+    """An outage is passed over, and its output is missing. With `learn`, the session is given each second's
+    EMG once it has decoded it."""
+    emg, truth = np.full(recording.emg.shape, np.nan, np.float32), labels(recording)
+    step = max(1, round(FEEDBACK_S / recording.bin_size_s)) if learn else len(recording)
+    for start, end in runs(recording.observed):
+        for first in range(start, end, step):
+            bins = slice(first, min(first + step, end))
+            emg[bins] = session.decode(recording.spikes[bins])
+            if learn and np.isfinite(truth[bins]).any():
+                session.feedback(truth[bins], learn=True)
+    return emg
 
 
 class Evaluation:
@@ -94,7 +113,9 @@ class Evaluation:
     def run(self, day: Day) -> Outcome:
         outcome = Outcome(day, refused=dict(self._refused))
         shared = dict(self._decoder.memory)
-        for method in (name for name in self._methods if name not in self._refused):
+        if "recorded" in self._methods and day.scored.decoded is not None:
+            outcome.estimates["recorded"] = day.scored.decoded
+        for method in (name for name in self._methods if name not in [*self._refused, "recorded"]):
             announce = partial(self._announce, f"{day.recording.name}: {method}", len(day.scored))
             announce()
             try:
@@ -103,7 +124,8 @@ class Evaluation:
                 elif method == "curve":
                     self._curve(outcome, announce)
                 else:
-                    outcome.estimates[method] = self._adapted(method, day).decode(day.scored.spikes)
+                    session = self._adapted(method, day)
+                    outcome.estimates[method] = decode_observed(session, day.scored, method == "feedback")
             except InputError as error:
                 outcome.refused[method] = str(error)
         self._decoder.memory = shared
@@ -116,7 +138,7 @@ class Evaluation:
         decoder = self._decoder
         if method == "zero_shot" and decoder.uncalibrated:
             return Session(decoder, uncalibrated=True)
-        if method == "affine":
+        if method in ("affine", "feedback"):
             return Session(decoder, calibrate_on(decoder, [day.calibration]), reuse=True)
         if method == "wiener":
             seen = day.recording[max(0, day.start - WIENER_BINS) : day.start]
@@ -131,12 +153,15 @@ class Evaluation:
             return spikes_only(self._decoder, day)
         return calibrate_on(self._decoder, [day.calibration])
 
+    def _inputs(self, day: Day, part: Recording) -> np.ndarray:
+        return self._own_scaling(day).calibration.scaling(part.spikes) * part.observed[:, None]
+
     def _scaled_days(self, days: Sequence[Day]) -> tuple[list[Day], list[np.ndarray]]:
         """The days that can be calibrated, and the scaled spikes of their calibration bins."""
         usable, inputs, errors = [], [], []
         for day in days:
             try:
-                inputs.append(self._own_scaling(day).calibration.scaling(day.calibration.spikes))
+                inputs.append(self._inputs(day, day.calibration))
                 usable.append(day)
             except InputError as error:  # `run` meets it again, and reports it for that day
                 errors.append(error)
@@ -166,11 +191,11 @@ class Evaluation:
             except InputError as error:
                 outcome.refused[f"affine_{length}_bins"] = str(error)
             else:
-                outcome.curve[length] = session.decode(day.scored.spikes)
+                outcome.curve[length] = decode_observed(session, day.scored)
 
     def _bits_per_spike(self, day: Day) -> float | None:
         assert self._model
-        inputs = self._own_scaling(day).calibration.scaling(day.scored.spikes)
+        inputs = self._inputs(day, day.scored)
         log_rates, _ = reconstruct_hidden(self._model, inputs, day.scored, self._device)
         whole = day.scored[: len(log_rates)]
         return bits_per_spike(whole.spikes[whole.mask], log_rates[whole.mask])

@@ -9,7 +9,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from cortexserve.files import replacing
-from training.evaluate.days import labelled, labels
+from training.emg.outputs import labels
+from training.evaluate.days import labelled
 from training.evaluate.methods import Outcome
 from training.evaluate.report import headline_method
 
@@ -24,6 +25,8 @@ COLOURS = {
     "head_tuning": "C5",
     "layernorm_tuning": "C6",
     "wiener": "C1",
+    "feedback": "C9",
+    "recorded": "C7",
 }
 
 

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from models.emg.scores import r2, r2_per_muscle
-from training.evaluate.days import GROUPS, TRAINING_DAYS, labelled, labels
+from training.emg.outputs import labels
+from training.evaluate.days import GROUPS, TRAINING_DAYS, labelled
 from training.evaluate.methods import Outcome
 
 
@@ -77,7 +80,7 @@ def markdown(report: Mapping[str, Any]) -> str:
     for group, scores in report["groups"].items():
         days = [report["recordings"][name] for name in scores["recordings"]]
         header = ["Method", "Mean", "SD", "Pooled", *map(_text, scores["recordings"])]
-        rows = [header, ["---"] + ["---:"] * (len(header) - 1)]
+        rows = [header]
         for method, figures in scores["r2"].items():
             values = [
                 figures["mean"],
@@ -90,11 +93,8 @@ def markdown(report: Mapping[str, Any]) -> str:
             values = [bits["mean"], bits["std"], None, *(day["bits_per_spike"] for day in days)]
             rows.append(["bits per spike", *map(_number, values)])
         rows.append(["bins scored", "", "", "", *(str(day["scored_bins"]) for day in days)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", f"## {group.capitalize()}", ""]
-        for name, *cells in rows:
-            padded = [name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]
-            lines.append(f"| {' | '.join(padded)} |")
+        lines += ["", f"## {group.capitalize()}", "", *_table(rows)]
+    lines += _differences(report["differences"])
     notes = [f"{method}: not applicable, since {why}." for method, why in report["not_applicable"].items()]
     notes += [f"{_text(name)} is not scored: {_text(why)}." for name, why in report["skipped"].items()]
     notes += [
@@ -103,6 +103,44 @@ def markdown(report: Mapping[str, Any]) -> str:
         for method, why in day["refused"].items()
     ]
     return "\n".join([*lines, "", *(f"- {note}" for note in notes + report["warnings"])]).rstrip() + "\n"
+
+
+def comparison_markdown(report: Mapping[str, Any]) -> str:
+    """The differences, and then each decoder's own tables."""
+    head = ["# Decoders compared on the same bins", *_differences(report["differences"]), ""]
+    own = (
+        markdown(one | {"model": _text(name), "differences": []}) for name, one in report["decoders"].items()
+    )
+    return "\n".join([*head, *own])
+
+
+def _differences(differences: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines = []
+    for group, members in groupby(differences, itemgetter("group")):
+        rows = [["Method", "First", "Second", "R²", "Difference", "95% interval", "Days ahead", "Better"]]
+        for one in members:
+            first, second, (low, high) = _text(one["first"]), _text(one["second"]), one["interval"] or (0, 0)
+            rows.append(
+                [
+                    one["method"],
+                    first,
+                    second,
+                    ", ".join(map(_number, one["r2"])),
+                    f"{one['difference']:+.3f}",
+                    f"{low:+.3f} to {high:+.3f}" if one["interval"] else "needs two days",
+                    f"{one['days_ahead']} of {one['days']}",
+                    first if low > 0 else second if high < 0 else "unclear",
+                ]
+            )
+        lines += ["", f"## Differences on {group}", "", *_table(rows)]
+    return lines
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [rows[0], ["---"] + ["---:"] * (len(rows[0]) - 1), *rows[1:]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = ([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])] for name, *cells in rows)
+    return [f"| {' | '.join(cells)} |" for cells in padded]
 
 
 def _number(value: float | None) -> str:

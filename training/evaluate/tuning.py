@@ -15,8 +15,9 @@ from models.emg.decoders.stream import Stream
 from training.core.loop import Job, processes, train
 from training.core.step import Schedule
 from training.emg.objectives import squared_error
+from training.emg.outputs import labels
 from training.emg.recipes import STREAM_WINDOW_S
-from training.evaluate.days import FINE_TUNING, Day, labels
+from training.evaluate.days import FINE_TUNING, Day
 
 LEARNING_RATE = 1e-3
 BATCH_SIZES = {"cortexfm": 8, "stream": 32}

@@ -16,9 +16,10 @@ from models.emg.decoders.loading import DecoderModel
 from models.emg.scores import r2
 from training.core.options import override
 from training.emg.data import EmgData, layout_of
+from training.emg.outputs import labels
 from training.emg.provenance import fitted_entry
 from training.emg.readme import decoder_readme
-from training.evaluate.days import OUTPUT_RANGE, labels
+from training.evaluate.days import OUTPUT_RANGE
 from training.evaluate.masked import bits_per_spike, reconstruct_hidden
 
 # The output range comes from so short a start that the rest of each recording can still be scored.

@@ -6,7 +6,6 @@ bins at once, and a live step is a few dozen numpy calls.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -33,28 +32,44 @@ class StreamSizes:
             raise InputError("width, hidden and layers must be at least 1, and dropout under 1.")
 
 
-class _Smooth(torch.autograd.Function):
-    """level = decay × the level a bin earlier + (1 − decay) × drive, over (bins, batch, channels).
+def _smooth(drive: Tensor, rate: Tensor, backwards: bool = False) -> Tensor:
+    levels = torch.empty_like(drive)
+    rows = list(zip(drive.unbind(), levels.unbind(), strict=True))
+    level = torch.zeros_like(drive[0])
+    for row, out in reversed(rows) if backwards else rows:
+        level = torch.lerp(level, row, rate, out=out)
+    return levels
 
-    Autograd through the loop would spend most of a training step on bookkeeping.
+
+class _Smooth(torch.autograd.Function):
+    """Each bin moves the level by the share `rate` towards the drive, over (bins, batch, channels).
+
+    Autograd through the loop would spend most of a training step on bookkeeping. A slow channel's rate
+    keeps its precision in bf16, which its decay, being close to 1, would not.
     """
 
     @staticmethod
-    def forward(context: Any, drive: Tensor, decay: Tensor) -> Tensor:
-        levels = drive * (1 - decay)
-        for earlier, level in pairwise(levels.unbind()):
-            level.addcmul_(earlier, decay)
-        context.save_for_backward(drive, levels, decay)
+    def forward(context: Any, drive: Tensor, rate: Tensor) -> Tensor:
+        levels = _smooth(drive, rate)
+        context.save_for_backward(drive, levels, rate)
         return levels
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
-        drive, levels, decay = context.saved_tensors
-        total = gradients[0].clone()
-        for later, row in pairwise(reversed(total.unbind())):
-            row.addcmul_(later, decay)
-        by_decay = (total[1:] * levels[:-1]).sum((0, 1)) - (total * drive).sum((0, 1))
-        return total.mul_(1 - decay), by_decay
+        drive, levels, rate = context.saved_tensors
+        by_drive = _smooth(gradients[0], rate, backwards=True)
+        pull = drive.clone()
+        pull[1:] -= levels[:-1]
+        return by_drive, pull.mul_(by_drive).sum((0, 1)) / rate
+
+
+def drop(values: Tensor, share: float) -> Tensor:
+    """Dropout, with `share` rounded to 256ths. torch's own draws a number for each value, which on a CPU
+    takes as long as the matrix products; here one serves eight."""
+    kept = max(1, round(256 * (1 - share)))
+    words = torch.empty(-(-values.numel() // 8), dtype=torch.int64, device=values.device)
+    draws = words.random_(-(2**63), None).view(torch.uint8)[: values.numel()].view(values.shape)
+    return values * draws.le_(kept - 1).to(values.dtype).mul_(256 / kept)
 
 
 class Block(nn.Module):
@@ -63,12 +78,13 @@ class Block(nn.Module):
         self.expand = nn.Linear(sizes.width, sizes.hidden)
         time_constants = torch.tensor(np.geomspace(*FIRST_TIME_CONSTANTS_S, sizes.hidden)).float()
         self.decay_logit = nn.Parameter(torch.exp(-bin_size_s / time_constants).logit(1e-6))
-        self.dropout = nn.Dropout(sizes.dropout)
+        self.dropout = sizes.dropout
         self.contract = nn.Linear(sizes.hidden, sizes.width)
 
     def forward(self, latent: Tensor) -> Tensor:
-        levels = _Smooth.apply(self.expand(latent).float(), self.decay_logit.sigmoid())
-        return latent + self.contract(self.dropout(functional.silu(levels)))
+        drive = self.expand(latent)
+        active = functional.silu(_Smooth.apply(drive, (-self.decay_logit).sigmoid().to(drive.dtype)))
+        return latent + self.contract(drop(active, self.dropout) if self.training else active)
 
 
 class Stream(nn.Module):
@@ -82,7 +98,7 @@ class Stream(nn.Module):
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Scaled inputs (batch, bins, units), from a fresh state, to features and EMG for every bin."""
-        latent = self.embed(inputs.transpose(0, 1).contiguous()).float()
+        latent = self.embed(inputs.transpose(0, 1).contiguous())
         for block in self.blocks:
             latent = block(latent)
         return latent.transpose(0, 1), self.emg_head(latent).transpose(0, 1)

@@ -22,11 +22,10 @@ from models.emg.decoders.linear import LinearDecoder
 from models.emg.decoders.loading import TrainedDecoder, load_model
 from models.emg.decoding import features_of
 from tests.support.decoders import decode
-from tests.support.evaluation import CPU, quick_model
+from tests.support.evaluation import CPU, quick_model, split_days
 from training.emg.data import layout_of
 from training.emg.provenance import fitted_bins, fitted_entry
 from training.evaluate import command as evaluate
-from training.evaluate.days import split_days
 from training.evaluate.decoders import WienerDecoder
 from training.evaluate.masked import bits_per_spike, reconstruct_hidden
 from training.evaluate.methods import Evaluation, curve_lengths
@@ -143,7 +142,7 @@ def test_a_tuned_checkpoint_decodes_as_reported_and_knows_its_bins(report, folde
 
 @pytest.mark.parametrize("kind", ["stream", "cortexfm"])
 def test_nothing_is_fitted_on_scored_bins(models, kind):
-    methods = [name for name in evaluate.METHODS[:-2] if kind == "cortexfm" or name != "layernorm_tuning"]
+    methods = [name for name in evaluate.METHODS[1:-2] if kind == "cortexfm" or name != "layernorm_tuning"]
     original = [SEEN[: TRAINED + 100], LATER[: CALIBRATION + 100]]
     changed = [replace(one, spikes=one.spikes.copy(), emg=one.emg.copy()) for one in original]
     for one in changed:
@@ -235,7 +234,7 @@ def test_units_and_muscles_are_matched_by_name(models):
     assert not other.refused
     np.testing.assert_array_equal(other.estimates["spikes_only"], plain.estimates["spikes_only"])
     np.testing.assert_array_equal(other.day.recording.emg, LATER.emg * [1, np.nan, 1])
-    with pytest.raises(InputError, match="none of the decoder's muscles"):
+    with pytest.raises(InputError, match="no EMG of the muscles that are decoded"):
         split_days([replace(LATER, muscles=("a", "b", "c"))], LAYOUT, {}, 60)
     with pytest.raises(InputError, match=r"later does not fit .* 0\.05 s"):
         split_days([replace(LATER, bin_size_s=0.02)], LAYOUT, {}, 10)
@@ -251,6 +250,8 @@ def test_a_dead_day_does_not_stop_the_others(models):
 def test_linear_gets_the_methods_that_need_no_weights(folder, tmp_path, no_plots):
     report = evaluate.main(command("linear", folder / "data/later.npz", tmp_path))
     assert set(report["not_applicable"]) == set(evaluate.METHODS) - {
+        "recorded",
+        "feedback",
         "affine",
         "ridge_probe",
         "wiener",

@@ -15,6 +15,7 @@ from training.emg.data import EmgData
 from training.emg.recipes import plan_stream
 
 NO_RANDOMNESS = dict.fromkeys(["dropout", "unit_dropout", "gain_noise", "offset_noise", "bin_dropout"], 0.0)
+NO_RANDOMNESS["cpu_bf16"] = False  # which rounds each process's share of the gradient
 
 
 def gradient():
@@ -35,7 +36,7 @@ def torchrun(request, *arguments):
 
 def test_two_processes_give_the_gradient_of_one_on_the_joined_batch(tmp_path, request, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    torchrun(request, "-m", "tests.training.test_torchrun", tmp_path / "gradient.pt")
+    torchrun(request, "-m", "tests.training.core.test_torchrun", tmp_path / "gradient.pt")
     torch.testing.assert_close(torch.load(tmp_path / "gradient.pt"), gradient(), rtol=1e-4, atol=1e-6)
 
 
