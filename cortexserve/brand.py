@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from redis.retry import Retry
 from cortexserve.client import Session
 from cortexserve.counts import MAX_COUNT, as_counts
 from cortexserve.errors import InputError, OverloadedError, UnavailableError
-from cortexserve.wire.limits import REPEAT_BINS
+from cortexserve.wire.limits import FEEDBACK_S, REPEAT_BINS
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +43,17 @@ class Format:
     index_field: str = "i"
     time_field: str = "ts"
     sync_field: str = "sync"
+    feedback_stream: str | None = None
+    feedback_field: str = "samples"
+    feedback_dtype: str = "float32"
 
     def __post_init__(self) -> None:
         if self.input_stream == self.output_stream:
             raise InputError("The output stream must differ from the input stream.")
+        if self.feedback_stream in (self.input_stream, self.output_stream):
+            raise InputError("The feedback stream must differ from the input and output streams.")
+        if _kind(self.feedback_dtype) not in ("i", "u", "f"):
+            raise InputError("The feedback dtype must be a number like float32.")
         if len({self.output_field, self.index_field, self.time_field, self.sync_field, "i_in"}) < 5:
             raise InputError("The output, index, time and sync fields need different names, other than i_in.")
         if _kind(self.input_dtype) not in ("i", "u", "f") or _kind(self.output_dtype) != "f":
@@ -122,7 +130,9 @@ class Bridge:
         self.factor, self.tally = round(factor), Tally()
         self._summer, self._bin_size_s = Summer(self.factor), session.bin_size_s
         self._reported: dict[str, float] = {}
-        self._has_read = self._stopped = False
+        self._has_read = self.stopped = False
+        #: For each recent bin, the rig's index of its last entry and its number in the session.
+        self.numbers: deque[tuple[int, int]] = deque(maxlen=math.ceil(2 * FEEDBACK_S / self._bin_size_s))
         try:
             newest: Any = server.xrevrange(form.input_stream, count=1)
         except redis.RedisError as error:
@@ -133,12 +143,12 @@ class Bridge:
 
     def stop(self) -> None:
         """Safe in a signal handler. Setting an Event is not: the thread it interrupts may hold the lock."""
-        self._stopped = True
+        self.stopped = True
 
     def run(self) -> None:
         """Until `stop` is called, through any outage of Redis or the service."""
         heard_at = time.monotonic()
-        while not self._stopped:
+        while not self.stopped:
             try:
                 if self._turn():
                     heard_at = time.monotonic()
@@ -215,6 +225,10 @@ class Bridge:
         except (UnavailableError, OverloadedError) as error:
             self._report("No EMG is being written: %s", error)
             return
+        if self._form.feedback_stream:
+            self.numbers.extend(
+                (whole.last_index, n) for n, whole in enumerate(run, self._session.next - len(run))
+            )
         lags = time.monotonic() + offset_s - np.array([whole.came_s for whole in run])
         fresh = np.flatnonzero(lags <= self._max_lag_s).tolist()
         self._write([(run[row], emg[row]) for row in fresh])

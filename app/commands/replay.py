@@ -21,6 +21,7 @@ def add_options(parser: Parser) -> None:
     add("recording", type=Path, metavar="RECORDING", help="a .npz, .nwb, .zarr or .record file")
     add("--calibration-s", type=float, default=60.0, help="calibrate on so many seconds from the start (60)")
     add("--labels", action=BooleanOptionalAction, default=True, help="calibrate on the EMG too (default)")
+    parser.add_flag("--feedback", "send each second's EMG once it is decoded, and learn from it")
     add("--seconds", type=float, help="stream only this much of the rest")
     parser.add_flag("--real-time", "stream at real speed, not flat out")
     add("--out", type=Path, help="the folder to write; a new NAME-replay by default")
@@ -55,7 +56,11 @@ def run(options: Namespace) -> None:
         start, rest = _split(read_recording(recording, bin_size_s=bin_size_s), calibration_s, seconds)
         if options.labels and not start.labelled:
             raise InputError(f"{recording} has no EMG to calibrate on. Pass", option="labels", value=False)
-        replay = run_replay(client, decoder["name"], start, rest, options.labels, options.real_time)
+        if options.feedback and not rest.muscles:
+            raise InputError("The recording has no EMG to send: leave out --feedback.")
+        replay = run_replay(
+            client, decoder["name"], start, rest, options.labels, options.real_time, options.feedback
+        )
     summary = {"recording": str(recording), "decoder": decoder["name"], **summarise(replay), "out": str(out)}
     save_results([out / name for name in FILES], replay, summary)
     if options.json:
@@ -108,6 +113,9 @@ def _show(summary: dict[str, Any]) -> None:
         "Streamed": f"the next {summary['bins'] * bin_size_s:g} s: {summary['bins']:,} bins of "
         f"{bin_size_s * 1000:g} ms" + (", until interrupted" if summary["interrupted"] else ""),
         "R²": f"{figure(summary['r2'])}, variance-weighted, on {summary['scored_bins']:,} unseen bins",
+        "Feedback": summary["feedback"]
+        and f"learned from {summary['feedback']['learned_bins']:,} bins, each after it was scored",
+        "Problems": " ".join(problem["detail"] for problem in calibration["problems"]),
         "Per muscle": "  ".join(f"{name}={figure(r2)}" for name, r2 in summary["r2_per_muscle"].items()),
         "Round trip": f"median {latency['median']:.2f} ms, 99th percentile {latency['p99']:.2f} ms, "
         f"longest {latency['max']:.1f} ms",

@@ -31,6 +31,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "latency_ms": dict(zip(("median", "p99", "max"), latencies, strict=True)),
         "late_bins": int((run.delays_s > bin_size_s).sum()),
         "drift": run.drift,
+        "feedback": asdict(run.feedback) if run.feedback else None,
         "recoveries": run.recoveries,
         "interrupted": run.interrupted,
     }

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cortexserve.client import CalibrationReport, Client, Session
+from cortexserve.client import CalibrationReport, Client, FeedbackReport, Session
 from cortexserve.commandline import progress
 from cortexserve.errors import CortexServeError
-from cortexserve.recording import Recording
+from cortexserve.recording import Recording, match_names
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,17 @@ class Run:
     drift: str | None
     recoveries: int
     interrupted: bool
+    feedback: FeedbackReport | None = None
 
 
 def run_replay(
-    client: Client, decoder: str, start: Recording, rest: Recording, labels: bool, real_time: bool
+    client: Client,
+    decoder: str,
+    start: Recording,
+    rest: Recording,
+    labels: bool,
+    real_time: bool,
+    feedback: bool,
 ) -> Run:
     """Calibrate on `start` and stream `rest`, in a session of its own that is deleted afterwards."""
     session = client.session(f"replay-{secrets.token_hex(8)}", decoder=decoder)
@@ -45,16 +52,19 @@ def run_replay(
                 muscles=start.muscles if labels else None,
                 unit_ids=start.unit_ids,
             )
-        return _stream(session, report, len(start), rest, real_time)
+        return _stream(session, report, len(start), rest, real_time, feedback)
     finally:
         with suppress(CortexServeError):
             session.delete()
 
 
-def _stream(session: Session, report: CalibrationReport, first: int, rest: Recording, real_time: bool) -> Run:
+def _stream(
+    session: Session, report: CalibrationReport, first: int, rest: Recording, real_time: bool, feedback: bool
+) -> Run:
     emg = np.empty((len(rest), len(report.muscles)), np.float32)
     latencies, delays = np.empty((2, len(rest)))
-    done, drift = 0, None
+    done, drift, heard = 0, None, None
+    second, truth = max(1, round(1 / rest.bin_size_s)), _labels(rest, report.muscles) if feedback else None
     with progress("Streaming", len(rest)) as advance:
         began = time.perf_counter()
         try:
@@ -70,8 +80,15 @@ def _stream(session: Session, report: CalibrationReport, first: int, rest: Recor
                     drift = f"from {(first + done) * rest.bin_size_s:.0f} s: {session.drift.reason}"
                 done += 1
                 advance(1)
+                if truth is not None and done % second == 0:
+                    heard = session.feedback(truth[done - second : done], learn=True)
         except KeyboardInterrupt:
             if not done:
                 raise
     results = emg[:done], latencies[:done], delays[:done]
-    return Run(report, first, rest[:done], *results, drift, session.recoveries, interrupted=done < len(rest))
+    return Run(report, first, rest[:done], *results, drift, session.recoveries, done < len(rest), heard)
+
+
+def _labels(day: Recording, muscles: tuple[str, ...]) -> np.ndarray:
+    columns = match_names(day.muscles, muscles)
+    return np.where(day.mask[:, None] & (columns >= 0), day.emg[:, columns], np.nan)

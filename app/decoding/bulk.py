@@ -11,9 +11,9 @@ from threadpoolctl import threadpool_limits
 from app.decoding.served import decoded
 from app.workers import Workers
 from cortexserve.errors import ConflictError
-from cortexserve.wire.decoding import CalibrationRequest, Decoded, HistoryEntry, Window
+from cortexserve.wire.decoding import CalibrationRequest, Decoded, HistoryEntry
 from models.emg.calibration.files import Fit, load_calibration
-from models.emg.calibration.learning import learn
+from models.emg.calibration.learning import Lesson, learn
 from models.emg.decoder import Decoder
 from models.emg.session import Session
 from models.emg.state import State
@@ -54,8 +54,8 @@ def propose(
     return fit, request if recorded and fit.report.applied else None
 
 
-def learn_lesson(decoders: Decoders, decoder: str, current: Fit, windows: list[Window]) -> Fit:
-    return learn(decoders(decoder), current, windows)
+def learn_lesson(decoders: Decoders, decoder: str, current: Fit, lesson: Lesson) -> Fit:
+    return learn(decoders(decoder), current, lesson)
 
 
 def read_history(decoders: Decoders, decoder: str, contents: list[bytes]) -> list[HistoryEntry]:

@@ -11,8 +11,9 @@ from app.decoding.served import Served
 from app.decoding.sessions import Sessions
 from app.http.errors import counted
 from cortexserve.errors import ConflictError
-from cortexserve.wire.decoding import FeedbackReport, Problem, Window
+from cortexserve.wire.decoding import FeedbackReport, Problem
 from models.emg.calibration.files import Fit
+from models.emg.calibration.learning import Lesson
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ async def take_feedback(
     assert session.heard
     idle = served.learning is None or served.learning.done()
     if idle and session.fit and (lesson := session.heard.lesson()):
-        served.learning = asyncio.create_task(_learn(sessions, served, session.fit, lesson.windows))
+        served.learning = asyncio.create_task(_learn(sessions, served, session.fit, lesson))
         if lesson.patience_s:
             report = session.feedback_report(bins)
             await asyncio.wait([served.learning], timeout=lesson.patience_s)
@@ -36,10 +37,10 @@ async def take_feedback(
     return session.feedback_report(bins)
 
 
-async def _learn(sessions: Sessions, served: Served, base: Fit, windows: list[Window]) -> None:
+async def _learn(sessions: Sessions, served: Served, base: Fit, lesson: Lesson) -> None:
     """Like any calibration, a lesson is stored before it takes effect, so a restart loses none."""
     try:
-        fit = await sessions.recalibrate(served.name, None, partial(_teach, sessions, base, windows))
+        fit = await sessions.recalibrate(served.name, None, partial(_teach, sessions, base, lesson))
         problems = fit.report.problems
     except Exception as error:
         refusal = counted(error)
@@ -48,9 +49,7 @@ async def _learn(sessions: Sessions, served: Served, base: Fit, windows: list[Wi
         heard.problems = problems
 
 
-async def _teach(
-    sessions: Sessions, base: Fit, windows: list[Window], decoder: str, stored: Fit | None
-) -> Fit:
+async def _teach(sessions: Sessions, base: Fit, lesson: Lesson, decoder: str, stored: Fit | None) -> Fit:
     if stored is None or stored.made_at != base.made_at:
         raise ConflictError("The calibration changed, so its last feedback was not learned.", "recalibrated")
-    return await sessions.workers.run(bulk.learn_lesson, decoder, stored, windows)
+    return await sessions.workers.run(bulk.learn_lesson, decoder, stored, lesson)

@@ -241,7 +241,11 @@ class Sessions:
                 "problems": [problem.code for problem in fit.report.problems],
             }
             # A run of learning is one event, as it is one entry of the history.
-            level = logging.DEBUG if fit.continues(stored) else logging.INFO
+            level = (
+                logging.DEBUG
+                if fit.continues(stored) or _identity(fit) == _identity(stored)
+                else logging.INFO
+            )
             logger.log(level, "calibration", extra={"session": name, **outcome})
             return fit
 

@@ -45,8 +45,11 @@ class CalibrationRequest:
 
 @dataclass(frozen=True)
 class Problem:
+    """`muscles` are those that it concerns, if not all."""
+
     code: str
     detail: str
+    muscles: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """What every decoder offers, and the plain data that a session pairs it with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -96,6 +96,8 @@ class Calibration:
     rest: np.ndarray | None = None
     evidence: Evidence | None = None
     emg_names: tuple[str, ...] | None = None
+    #: The units' rates in bins that were added later, from which drift is then measured.
+    watched_rate: np.ndarray | None = None
 
     @property
     def resting(self) -> np.ndarray:
@@ -140,6 +142,24 @@ def arrange(spikes: np.ndarray, columns: np.ndarray | None) -> np.ndarray:
     return spikes if columns is None else spikes[:, columns] * (columns >= 0)
 
 
+class Trace(NamedTuple):
+    """`back` turns a gradient by the prediction into the gradient by the inputs."""
+
+    features: np.ndarray
+    prediction: np.ndarray
+    back: Callable[[np.ndarray], np.ndarray]
+
+
+class Adaptable(Protocol):
+    """A network that is quick enough to fit an adapter through."""
+
+    def trace(self, inputs: np.ndarray) -> Trace:
+        """Take scaled inputs (bins, windows, units) through it, each window from a fresh state."""
+
+    def next_inputs(self, features: np.ndarray) -> np.ndarray:
+        """What it expects of each unit in the next bin, apart from a constant."""
+
+
 class Decoder(Protocol):
     """Stateless: a session's state is an array that the caller keeps."""
 
@@ -149,6 +169,8 @@ class Decoder(Protocol):
     uncalibrated: Calibration | None
     #: The most bins, over all sessions, to give `advance` at once without keeping others waiting.
     slice_bins: int
+    #: None if the decoder goes without an input adapter.
+    adaptable: Adaptable | None
     #: Facts for /models.
     description: dict[str, Any]
 

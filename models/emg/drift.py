@@ -40,6 +40,8 @@ class DriftMonitor:
 
     def __init__(self, calibration: Calibration, calibrated: bool) -> None:
         statistics, bin_size_s = calibration.statistics, calibration.layout.bin_size_s
+        if calibration.watched_rate is not None:
+            statistics = replace(statistics, rate=calibration.watched_rate)
         self._wiring, self._calibrated = calibration.columns, calibrated
         self._silence, self._fallen = Silence.at(statistics.rate, bin_size_s), False
         self._second = np.zeros((max(1, round(1 / bin_size_s)), calibration.width), np.uint8)

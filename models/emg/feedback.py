@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from cortexserve.errors import ConflictError, InputError
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Drift, FeedbackReport, Problem, Window
 from models.emg.calibration.bins import MAX_EMG
+from models.emg.calibration.learning import Lesson
 from models.emg.decoder import Calibration
 from models.emg.trail import LEAD_BINS, Trail
 
@@ -21,18 +21,6 @@ FALL = 0.25
 LESSON_S = 5.0
 # While learning is held up, only so much of the newest feedback waits for it.
 BACKLOG_S = 60.0
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """Bins to learn from, with the EMG in the decoder's order. Each window opens with bins that have no EMG.
-
-    `patience_s` is above zero only if they came over twice as fast as real time. A replay then waits that
-    long for the lesson, and so gets what a rig would have got.
-    """
-
-    windows: list[Window]
-    patience_s: float
 
 
 class Feedback:
@@ -127,7 +115,7 @@ class Feedback:
         patience_s = max(0.0, min(seconds, 4 * LESSON_S) / 2 - (now - self._gathered_from))
         self._waiting.clear()
         self._waiting_bins, self._gathered_to, self._gathered_from = 0, -1, now
-        return Lesson(windows, patience_s)
+        return Lesson(windows, self.problems, patience_s)
 
     def _gather(self, trail: Trail, numbers: np.ndarray, spikes: np.ndarray, emg: np.ndarray) -> None:
         first, end = int(numbers[0]), int(numbers[-1]) + 1

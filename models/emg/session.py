@@ -266,7 +266,7 @@ class Session(BaseSession):
         self._finish_lesson(0)
         bins = self.hear(start, emg, muscles, learning)
         if self.heard and self.fit and not self._learning and (lesson := self.heard.lesson()):
-            self._learning = _LEARNER.submit(learn, self.decoder, self.fit, lesson.windows)
+            self._learning = _LEARNER.submit(learn, self.decoder, self.fit, lesson)
             self._finish_lesson(lesson.patience_s)
         return self.feedback_report(bins)
 

@@ -48,6 +48,10 @@ class State:
     def fade_to(self, calibration: Calibration) -> None:
         if self.trail:
             self.fading = ((self.calibration.readout, self._fade_bins), *self.fading)
+        if not np.array_equal(
+            np.asarray(calibration.watched_rate), np.asarray(self.calibration.watched_rate)
+        ):
+            self.monitor = DriftMonitor(calibration, calibrated=True)
         self.calibration = calibration
 
     def take(self, start: int, counts: np.ndarray, step: Step) -> np.ndarray:

@@ -109,6 +109,25 @@ def expected(spikes):
         return calibrated(client.session(secrets.token_hex(4))).decode(spikes)
 
 
+def test_the_true_emg_comes_back_as_feedback(rig):
+    truth = day().emg[FIRST : FIRST + 60]
+    with running_redis(rig.folder, rig.port) as server, bridged(rig, "--feedback-stream", "emg") as bridge:
+        publish(server, range(300))
+        decoded = column(outputs(server, 60), b"samples", "f4")
+        with server.pipeline() as commands:
+            for row in range(300):
+                commands.xadd(
+                    "emg", {"samples": truth[row // 5].tobytes(), "i": np.uint64(1000 + row).tobytes()}
+                )
+            commands.execute()
+        with Client(shared_service().url, KEY) as client:
+            wait_for(lambda: any(view["feedback"] and view["next"] == 60 for view in client.sessions()))
+    assert bridge.tally["feedback_bins"] == 60
+    assert bridge.tally["r2_live"] == pytest.approx(
+        1 - ((truth - decoded) ** 2).mean(0).sum() / truth.var(0).sum(), abs=1e-4
+    )
+
+
 def test_finer_bins_are_summed_and_answered_in_brands_format(rig):
     with running_redis(rig.folder, rig.port) as server:
         publish(server, range(500, 507))  # from before the bridge

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from models.emg.calibration.fitting import MIN_BINS
-from models.emg.decoder import Calibration, Decoder, Layout
+from models.emg.decoder import Adaptable, Calibration, Decoder, Layout
 from models.emg.scaling import Scaling, UnitStatistics, standard_scaling
 
 WIENER_TAPS, WIENER_TAP_S = 10, 0.05
@@ -19,6 +19,7 @@ class WienerDecoder:
 
     name = fingerprint = "wiener"
     uncalibrated: Calibration | None = None
+    adaptable: Adaptable | None = None
     slice_bins = 4096
 
     def __init__(self) -> None:
@@ -56,6 +57,7 @@ class Remembering:
         self._decoder, self._on_bins = decoder, on_bins
         self.name, self.fingerprint = decoder.name, decoder.fingerprint
         self.uncalibrated, self.description = decoder.uncalibrated, decoder.description
+        self.adaptable = decoder.adaptable
         self.memory: dict[bytes, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
     def scaling(self, statistics: UnitStatistics) -> Scaling:

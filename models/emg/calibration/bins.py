@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from models.emg.scaling import Scaling, UnitStatistics, measure_units
 MAX_EMG = 1e12
 # Live EMG never holds one value for this long. At its lowest it may, as a rig that cuts off noise makes it.
 STUCK_S, STUCK_AT_REST_S = 1.0, 15.0
+# A value this many times its muscle's usual range away is an artefact, which would swamp a fit of squares.
+WILD = 50
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bins:
     """`runs` are the windows' counts. Over all of them, `live` marks the bins with a signal to measure the
     units on, and `emg` is NaN wherever it must not be fitted; it is None if none was sent.
@@ -36,6 +39,7 @@ class Bins:
     emg: np.ndarray | None
     stuck: np.ndarray
     silent_units: list[int]
+    _last: tuple[Any, ...] | None = None
 
     @cached_property
     def fitted(self) -> np.ndarray:
@@ -59,10 +63,11 @@ class Bins:
         return int(self.fitted.sum())
 
     def through(self, decoder: Decoder, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
-        """The features and the decoder's own prediction for the fitted bins."""
-        parts = [features_of(decoder, self.layout, scaling(run)) for run in self.runs]
-        features, prediction = (np.concatenate(part)[self.fitted] for part in zip(*parts, strict=True))
-        return features, prediction
+        """The features and the decoder's own prediction for the fitted bins. The last are remembered."""
+        if self._last is None or self._last[0] is not scaling:
+            parts = [features_of(decoder, self.layout, scaling(run)) for run in self.runs]
+            self._last = scaling, *map(np.concatenate, zip(*parts, strict=True))
+        return self._last[1][self.fitted], self._last[2][self.fitted]
 
     def without(self, muscles: np.ndarray) -> "Bins":
         assert self.emg is not None
@@ -111,7 +116,7 @@ def arrange_bins(windows: Sequence[Window], layout: Layout, rig: Rig, columns: n
         emg = np.where((mask & live)[:, None] & (order >= 0), np.concatenate(parts)[:, order], np.nan)
         held = np.transpose([_held(column, layout.bin_size_s) for column in emg.T])
         stuck = 2 * held.sum(axis=0) > np.isfinite(emg).sum(axis=0)
-        emg[held | stuck] = np.nan
+        emg[held | stuck | np.transpose([_wild(column) for column in emg.T])] = np.nan
     else:
         # With EMG the scaling takes every bin, as training does: a mask then marks bad labels, not bad
         # spikes.
@@ -135,6 +140,13 @@ def _held(column: np.ndarray, bin_size_s: float) -> np.ndarray:
         longest = np.where(at_top, STUCK_S, STUCK_AT_REST_S) / bin_size_s
         held[known] = np.repeat((lengths > longest) | (len(starts) == 1), lengths)
     return held
+
+
+def _wild(column: np.ndarray) -> np.ndarray:
+    if not np.isfinite(column).any():
+        return np.zeros(len(column), bool)
+    low, high = np.quantile(column[np.isfinite(column)], [0.02, 0.98])
+    return (high > low) & (np.abs(column - (low + high) / 2) > WILD * (high - low))
 
 
 def _checked(windows: Sequence[Window]) -> list[Window]:

@@ -1,68 +1,156 @@
 """What is recognisably wrong with some bins, whether they come as a calibration or as feedback."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from cortexserve.wire.decoding import Problem
 from models.emg.calibration.bins import Bins
 from models.emg.calibration.fitting import OTHER_UNIT, size_ratio
 from models.emg.calibration.updating import moments
-from models.emg.decoder import Evidence
+from models.emg.decoder import Calibration, Evidence
 from models.emg.scaling import UnitStatistics
 
-# Lags are tried this far each way. The units lead their muscles by up to `LEAD_S`, and a decoder's output
-# may be off by `SLACK_S` with no one at fault.
-FARTHEST_S, LEAD_S, SLACK_S = 2.0, 0.3, 0.1
+# Lags are tried this far each way. The units lead their muscles by up to `LEAD_S`, and a decoder's output may
+# be off by `SLACK_S` with no one at fault.
+FARTHEST_S, LEAD_S, SLACK_S = 2.0, 0.25, 0.1
+# Slow swings agree at any lag, so the mean over this long is taken out first.
+SLOW_S = 1.0
 # The EMG is out of step if, in step, it agrees with the units or the output by under this share of its best.
-IN_STEP = 0.75
-# Chance alone makes a best lag this many times better than the median one.
-CLEAR_PEAK = 1.6
+IN_STEP_WITH_UNITS, IN_STEP_WITH_OUTPUT = 0.5, 0.7
+# The best lag must stand this far above chance: for the units as a share of it, for an output as a
+# correlation.
+CLEAR_COUPLING, CLEAR_CORRELATION = 0.25, 0.35
 # A unit is dead at under this share of its usual rate, if that would have given it `FEWEST_SPIKES`.
 DEAD_RATE, FEWEST_SPIKES = 0.1, 10
-# A muscle's lead is off if its EMG varies this much less than the output, beside the other muscles'.
-FLAT = 0.1
+# With this share of the units dead, the array is at fault. EMG shows what the rest can do, so it allows more.
+MOSTLY_DEAD, MOSTLY_DEAD_WITH_EMG = 0.5, 0.65
+# Bins hold too little movement if their output and their EMG have under these shares of the usual variance.
+STILL, STILL_EMG = 0.25, 0.1
+# With nothing to compare with, they do if they fit under this R² and their EMG does not even double.
+POOR_FIT = 0.45
+# An electrode is off if its EMG varies this much less than it should, beside the other muscles'.
+FLAT, FLAT_ALONE = 0.1, 0.015
+# EMG that is further from the output than a constant would be must agree this well, as a drifted level does.
+TRUST_IF_FAR = 0.85
+# Correlations at which EMG plainly follows an output, and plainly does not.
+FOLLOWS, UNRELATED = 0.65, 0.15
 
 
-def dead_share(bins: Bins, usual: UnitStatistics) -> float:
-    """The share of the units that should fire in these bins and hardly do. Absent ones do not count."""
+TOO_STILL = Problem("too_little_movement", "These bins hold little but rest: record every movement.")
+
+
+def dead_array(bins: Bins, usual: UnitStatistics, most: float) -> Problem | None:
+    """Whether over the share `most` of the units that should fire hardly do. Absent ones do not count."""
     expected = usual.rate * bins.live.sum() >= FEWEST_SPIKES
     if bins.columns is not None:
         expected &= bins.columns >= 0
-    dead = bins.statistics.rate < DEAD_RATE * usual.rate
-    return float(dead[expected].mean()) if expected.any() else 0.0
-
-
-def dead_array(share: float) -> Problem:
-    return Problem("array_silent", f"{share:.0%} of the units have all but stopped firing: check the array.")
+    dead = (bins.statistics.rate < DEAD_RATE * usual.rate)[expected]
+    if dead.sum() <= most * len(dead):
+        return None
+    return Problem(
+        "array_silent", f"{dead.mean():.0%} of the units have all but stopped firing: check the array."
+    )
 
 
 def lag_behind_units(bins: Bins) -> Problem | None:
     """Needs no decoder: whatever their tuning, units vary with the EMG most at a short lead."""
     assert bins.emg is not None
     bin_size_s = bins.layout.bin_size_s
-    inputs = _standard(np.where(bins.live[:, None], np.sqrt(bins.spikes.clip(max=15)), np.nan))
+    counts = np.where(bins.live[:, None], np.sqrt(bins.spikes.clip(max=15), dtype=np.float32), np.nan)
     # Summed to about 50 ms, which leaves less noise and less work.
     size = max(1, round(0.05 / bin_size_s))
     units, emg = (
-        part[: len(part) // size * size].reshape(-1, size, part.shape[1]).sum(axis=1)
-        for part in (inputs, _standard(bins.emg))
+        _quick(
+            part[: len(part) // size * size].reshape(-1, size, part.shape[1]).sum(axis=1), size * bin_size_s
+        )
+        for part in (_standard(counts), _standard(bins.emg))
     )
     lags = _lags(len(emg), size * bin_size_s)
-    coupling = np.array([((early.T @ late) ** 2).sum() for early, late in _shifted(units, emg, lags)])
-    return _out_of_step(
-        np.sqrt(coupling), lags * size * bin_size_s, LEAD_S, CLEAR_PEAK * np.median(coupling) ** 0.5
+    coupling = np.array(
+        [((early.T @ late) ** 2).sum() / len(late) for early, late in _shifted(units, emg, lags)]
     )
+    chance = np.median(coupling)
+    # With few pairs of a unit and a muscle, chance itself varies more from lag to lag.
+    clear = chance * max(CLEAR_COUPLING, 7 * np.sqrt(2 / (units.shape[1] * emg.shape[1])))
+    return _out_of_step(coupling - chance, lags * size * bin_size_s, LEAD_S, clear, IN_STEP_WITH_UNITS)
 
 
 def lag_behind_output(bins: Bins, output: np.ndarray) -> Problem | None:
     """`output` is a decoder's for the fitted bins. It shows a lag in far fewer bins than the units do."""
     assert bins.emg is not None
-    decoded = np.full(bins.emg.shape, np.nan)
+    bin_size_s, decoded = bins.layout.bin_size_s, np.full(bins.emg.shape, np.nan)
     decoded[bins.fitted] = np.where(np.isfinite(bins.labels), output, np.nan)
-    decoded, emg = _centred(decoded), _centred(bins.emg)
-    lags = _lags(len(bins), bins.layout.bin_size_s)
-    agreement = np.array([np.vdot(early, late) for early, late in _shifted(decoded, emg, lags)])
-    whole = np.sqrt(np.vdot(decoded, decoded) * np.vdot(emg, emg))
-    return _out_of_step(agreement, lags * bins.layout.bin_size_s, SLACK_S, 0.4 * whole)
+    decoded, emg = (_quick(_centred(part), bin_size_s) for part in (decoded, bins.emg))
+    lags = _lags(len(bins), bin_size_s)
+    products = np.array([np.vdot(early, late) for early, late in _shifted(decoded, emg, lags)])
+    whole = np.sqrt(np.vdot(decoded, decoded)) * np.sqrt(np.vdot(emg, emg))
+    return _out_of_step(products, lags * bin_size_s, SLACK_S, CLEAR_CORRELATION * whole, IN_STEP_WITH_OUTPUT)
+
+
+def swapped_muscles(bins: Bins, output: np.ndarray) -> Problem | None:
+    """Columns that follow each other's output and not their own. A fit would hide it, and drive the wrong
+    ones."""
+    correlations = _standard(bins.labels).T @ _standard(output) / len(output)
+    own, best = correlations.diagonal(), correlations.argmax(axis=1)
+    astray = (correlations.max(axis=1) > FOLLOWS) & (own < correlations.max(axis=1) - FOLLOWS / 2)
+    # Crosstalk makes one column follow its neighbour. In a swap, the neighbour's column is astray too.
+    if not (swapped := astray & astray[best]).any():
+        return None
+    names = tuple(np.compress(swapped, bins.layout.muscles).tolist())
+    detail = f"The EMG of {', '.join(names)} fits other muscles: name its columns with muscles."
+    return Problem("emg_columns_swapped", detail, names)
+
+
+def is_still(emg: np.ndarray | None, output: np.ndarray, usual: Evidence) -> bool:
+    """Weaker electrodes leave the output as lively as it was, and changed units leave the EMG so."""
+    shares = ((output, STILL), (emg, STILL_EMG))
+    return all(
+        part is None or moments(part)[2].sum() < share * usual.emg_variance.sum() for part, share in shares
+    )
+
+
+def is_still_alone(emg: np.ndarray, r2: float) -> bool:
+    totals = np.where(np.isfinite(emg), emg, moments(emg)[1]).sum(axis=1)
+    low, high = np.quantile(totals, [0.05, 0.95])
+    return bool(
+        r2 < POOR_FIT and np.abs([low, high]).max() < 2 * np.abs([low, high]).min() and low * high > 0
+    )
+
+
+def screen(
+    bins: Bins, output: np.ndarray, current: Calibration, trust: float, suspects: Collection[str] = ()
+) -> tuple[list[Problem], np.ndarray]:
+    """What bars these bins from joining the calibration that gave this `output`, and the muscles to leave
+    out.
+
+    They must agree with it by the share `trust` of what its own bins did. A muscle among the `suspects` is
+    left out until it follows its output again.
+    """
+    usual, emg = current.evidence, bins.labels
+    assert usual
+    broken, unrelated = _faulty_muscles(emg, output, usual, np.isin(bins.layout.muscles, list(suspects)))
+    faulty, sound = broken | unrelated, np.where(broken, np.nan, emg)
+    if fault := dead_array(bins, current.statistics, MOSTLY_DEAD_WITH_EMG) or other_unit(bins, output):
+        return [fault], faulty
+    if not np.isfinite(sound).any():
+        return unused(bins, faulty), faulty
+    if is_still(sound, output, usual):
+        return [TOO_STILL], faulty
+    expected = np.sqrt(max(0, 1 - usual.error.sum() / (usual.emg_variance.sum() + 1e-30)))
+    # With many muscles unrelated to their output, the fault is not in single electrodes.
+    many = unrelated.any() and faulty.sum() > max(1, np.isfinite(emg).any(axis=0).sum() / 3)
+    found = agreement(sound if many else np.where(faulty, np.nan, emg), output)
+    if found < 0.9 * expected and (fault := lag_behind_output(bins, output)):
+        return [fault], faulty
+    if agreement(sound, output) < 0.9 * expected and (fault := swapped_muscles(bins, output)):
+        return [fault], faulty
+    if moments((sound - output) ** 2)[1][~faulty].sum() > max(
+        moments(sound)[2].sum(), usual.emg_variance.sum()
+    ):
+        trust = max(trust, TRUST_IF_FAR)
+    detail = "The EMG has little to do with what the session decodes: check that it belongs to these spikes."
+    return [Problem("emg_unrelated", detail)] if many or found < trust * expected else [], faulty
 
 
 def other_unit(bins: Bins, output: np.ndarray) -> Problem | None:
@@ -76,19 +164,32 @@ def other_unit(bins: Bins, output: np.ndarray) -> Problem | None:
     )
 
 
-def faulty_muscles(bins: Bins, output: np.ndarray, usual: Evidence | None) -> np.ndarray:
-    """Those whose EMG, beside the other muscles', is far too still, too large or too small for the output."""
-    emg = bins.labels
-    counts, mean, variance = moments(emg)
-    _, own_mean, own_variance = moments(np.where(np.isfinite(emg), output, np.nan))
-    judged = (counts > 1) & (own_variance > 0) & (variance > 0)
-    if judged.sum() < 2:
-        return np.zeros(len(mean), bool)
+def _faulty_muscles(
+    emg: np.ndarray, output: np.ndarray, usual: Evidence, suspects: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Those whose EMG is far too still or too large for the output, and those that have stopped following
+    it."""
+    output = np.where(np.isfinite(emg), output, np.nan)
+    (counts, mean, variance), own_variance = moments(emg), moments(output)[2]
+    if not (judged := (counts > 1) & (own_variance > 0)).any():
+        return judged, judged
     with np.errstate(divide="ignore", invalid="ignore"):
-        spread = np.sqrt(variance / own_variance)
-        size = np.sqrt((variance + mean**2) / (own_variance + own_mean**2))
-        spread, size = spread / np.median(spread[judged]), size / np.median(size[judged])
-    return judged & ((spread < FLAT) | (size > OTHER_UNIT))
+        spread = np.sqrt(variance / np.minimum(own_variance, usual.emg_variance))
+        size = np.sqrt((variance + mean**2) / (usual.emg_variance + usual.emg_mean**2))
+    follows = (_standard(emg) * _standard(output)).sum(axis=0) / np.maximum(counts, 1)
+    # A muscle that should be quiet in these bins shows nothing by being so, nor one that never followed well.
+    active, followed = own_variance > STILL * usual.emg_variance, usual.error < usual.emg_variance / 2
+    flat = spread < FLAT * min(1, np.nanmedian(spread[judged]))
+    broken = judged & ((size > OTHER_UNIT) | (flat & (active | suspects)))
+    unrelated = np.where(suspects, follows < FOLLOWS * 2 / 3, active & (follows < UNRELATED))
+    return broken, judged & followed & unrelated & ~broken
+
+
+def faulty_alone(bins: Bins, r2_per_muscle: list[float | None]) -> np.ndarray:
+    """Those whose EMG both varies far less than the other muscles' and cannot be fitted."""
+    counts, _, variance = moments(bins.labels)
+    unfitted = np.array([score is not None and score < 0.05 for score in r2_per_muscle])
+    return unfitted & (variance < FLAT_ALONE**2 * np.median(variance[counts > 0]))
 
 
 def unused(bins: Bins, muscles: np.ndarray) -> list[Problem]:
@@ -97,17 +198,14 @@ def unused(bins: Bins, muscles: np.ndarray) -> list[Problem]:
     causes = {
         "emg_channel_faulty": (
             bins.stuck | muscles,
-            "is flat, railed or far out of scale: check the electrode",
+            "is flat, railed or noise: check the electrode",
         ),
         "emg_channel_missing": (missing, "is missing"),
     }
     return [
-        Problem(
-            code,
-            f"The EMG of {', '.join(np.compress(chosen, bins.layout.muscles))} {cause}. It was not fitted.",
-        )
+        Problem(code, f"The EMG of {', '.join(names)} {cause}. It was not fitted.", names)
         for code, (chosen, cause) in causes.items()
-        if chosen.any()
+        if (names := tuple(np.compress(chosen, bins.layout.muscles).tolist()))
     ]
 
 
@@ -117,10 +215,12 @@ def agreement(emg: np.ndarray, output: np.ndarray) -> float:
     return float(np.vdot(emg, output) / (np.sqrt(np.vdot(emg, emg) * np.vdot(output, output)) + 1e-300))
 
 
-def _out_of_step(agreement: np.ndarray, lags_s: np.ndarray, lead_s: float, clear: float) -> Problem | None:
+def _out_of_step(
+    agreement: np.ndarray, lags_s: np.ndarray, lead_s: float, clear: float, share: float
+) -> Problem | None:
     best = int(agreement.argmax())
     in_step = agreement[(lags_s >= -SLACK_S - 1e-9) & (lags_s <= lead_s + 1e-9)].max()
-    if agreement[best] <= clear or in_step >= IN_STEP * agreement[best]:
+    if agreement[best] <= clear or in_step >= share * agreement[best]:
         return None
     lag_s = lags_s[best] - (lead_s - SLACK_S) / 2
     return Problem(
@@ -142,6 +242,12 @@ def _shifted(first: np.ndarray, second: np.ndarray, lags: np.ndarray) -> list[tu
     return [
         (first[max(0, -lag) : bins - max(0, lag)], second[max(0, lag) : bins + min(0, lag)]) for lag in lags
     ]
+
+
+def _quick(values: np.ndarray, bin_size_s: float) -> np.ndarray:
+    half = max(1, round(SLOW_S / bin_size_s / 2))
+    sums = np.pad(values, ((half + 1, half), (0, 0))).cumsum(axis=0, dtype=float)
+    return values - ((sums[2 * half + 1 :] - sums[: -2 * half - 1]) / (2 * half + 1)).astype(values.dtype)
 
 
 def _centred(values: np.ndarray) -> np.ndarray:

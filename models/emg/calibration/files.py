@@ -107,7 +107,11 @@ def dump_calibration(decoder: Decoder, fit: Fit) -> bytes:
     layout, width = calibration.layout, calibration.width
     facts = _Facts(FORMAT_VERSION, decoder.fingerprint, made_at, layout, width, report, *since_format_2)
     arrays = {**vars(calibration.statistics), **vars(calibration.readout), **evidence}
-    optional = {"rest": calibration.rest, "adapter": calibration.scaling.adapter}
+    optional = {
+        "rest": calibration.rest,
+        "adapter": calibration.scaling.adapter,
+        "watched_rate": calibration.watched_rate,
+    }
     arrays |= {name: array for name, array in optional.items() if array is not None}
     if calibration.columns is not None:
         arrays["columns"] = calibration.columns.astype(np.int64)
@@ -146,7 +150,13 @@ def load_calibration(decoder: Decoder, data: bytes) -> Fit:
         evidence = Evidence(
             *facts.evidence, *(arrays[f.name] for f in fields(Evidence)[len(facts.evidence) :])
         )
-    optional = arrays.get("columns"), arrays.get("rest"), evidence, facts.emg_names
+    optional = (
+        arrays.get("columns"),
+        arrays.get("rest"),
+        evidence,
+        facts.emg_names,
+        arrays.get("watched_rate"),
+    )
     calibration = Calibration(layout, statistics, scaling, readout, facts.width, *optional)
     return Fit(calibration, replace(facts.report, muscles=layout.muscles), facts.made_at, facts.readout_at)
 
@@ -206,6 +216,7 @@ def _fit_together(decoder: Decoder, facts: _Facts, arrays: Mapping[str, np.ndarr
         and all(holds(name, (muscles,), *any_value) for name in ("scale", "bias", "low", "high"))
         and holds("weights", (features, muscles), *any_value)
         and ("rest" not in arrays or holds("rest", (muscles,), *any_value))
+        and ("watched_rate" not in arrays or holds("watched_rate", (units,), 0, MAX_COUNT))
         and ("adapter" not in arrays or holds("adapter", (units, units), -LARGEST_MIX, LARGEST_MIX))
         and (
             facts.evidence is None

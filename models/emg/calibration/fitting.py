@@ -7,6 +7,7 @@ import numpy as np
 
 from cortexserve.errors import InputError, LimitError
 from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Window
+from models.emg.calibration.adapter import Windows, match_units, refine
 from models.emg.calibration.bins import Bins, read_bins
 from models.emg.calibration.ridge import fit_ridge
 from models.emg.calibration.updating import moments, summarise
@@ -64,15 +65,15 @@ def rescaled(decoder: Decoder, bins: Bins, previous: Calibration | None) -> Cali
     """The readout of `previous`, or else the checkpoint's, on the input that these spikes call for."""
     kept = previous or decoder.uncalibrated
     assert kept
-    scaling = decoder.scaling(bins.statistics)
-    return bins.wired(replace(kept, statistics=bins.statistics, scaling=scaling))
+    scaling = _scaling(decoder, bins, kept.scaling.adapter)
+    return bins.wired(replace(kept, statistics=bins.statistics, scaling=scaling, watched_rate=None))
 
 
 def fit_plainly(
     decoder: Decoder, bins: Bins, previous: Calibration | None
 ) -> tuple[Calibration, CalibrationReport]:
-    """Without an adapter, which has seen every bin and so would flatter the cross-validated scores."""
-    scaling = decoder.scaling(bins.statistics)
+    """With an input that has not seen the EMG, and so does not flatter the cross-validated scores."""
+    scaling = _scaling(decoder, bins, None)
     features, prediction = bins.through(decoder, scaling)
     calibration, unseen = _fit(decoder, bins, scaling, features, prediction, previous)
     emg, own = bins.labels, decoder.uncalibrated
@@ -90,7 +91,12 @@ def fit_plainly(
 
 
 def adapted(decoder: Decoder, bins: Bins, plain: Calibration, previous: Calibration | None) -> Calibration:
-    return plain
+    """The `plain` fit of these bins again, once their EMG has refined its adapter."""
+    if decoder.adaptable is None or plain.scaling.adapter is None:
+        return plain
+    windows = Windows(replace(plain.scaling, adapter=None)(bins.spikes), bins)
+    scaling = replace(plain.scaling, adapter=refine(decoder.adaptable, windows, plain.scaling.adapter))
+    return _fit(decoder, bins, scaling, *bins.through(decoder, scaling), previous)[0]
 
 
 def size_ratio(emg: np.ndarray, output: np.ndarray) -> float:
@@ -98,6 +104,15 @@ def size_ratio(emg: np.ndarray, output: np.ndarray) -> float:
     sizes = moments(emg**2)[1], moments(np.where(np.isfinite(emg), output, np.nan) ** 2)[1]
     both = (sizes[0] > 0) & (sizes[1] > 0)
     return float(np.sqrt(np.median(sizes[0][both] / sizes[1][both]))) if both.any() else 1.0
+
+
+def _scaling(decoder: Decoder, bins: Bins, before: np.ndarray | None) -> Scaling:
+    scaling = decoder.scaling(bins.statistics)
+    if decoder.adaptable is None:
+        return scaling
+    return replace(
+        scaling, adapter=match_units(decoder.adaptable, Windows(scaling(bins.spikes), bins), before)
+    )
 
 
 def _fit(

@@ -1,7 +1,7 @@
 """Learning from a few seconds of feedback, behind the guards that a calibration has."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,26 @@ from models.emg.calibration.weighing import with_evidence
 from models.emg.decoder import Decoder
 from models.emg.scores import r2
 
+# A lesson must agree with the output by this share of what the calibration's bins did. In a few seconds wrong
+# EMG can do so by chance, so after one that was wrong it takes more.
+TRUST, TRUST_AFTER_FAULT = 0.5, 0.8
+WRONG_EMG = ("emg_unrelated", "emg_misaligned", "emg_columns_swapped")
 
-def learn(decoder: Decoder, current: Fit, windows: list[Window]) -> Fit:
+
+@dataclass(frozen=True)
+class Lesson:
+    """Bins to learn from, with the EMG in the decoder's order. Each window opens with bins that have no EMG.
+
+    `patience_s` is above zero only if they came over twice as fast as real time. A replay then waits that
+    long for the lesson, and so gets what a rig would have got.
+    """
+
+    windows: list[Window]
+    last_problems: list[Problem]
+    patience_s: float
+
+
+def learn(decoder: Decoder, current: Fit, lesson: Lesson) -> Fit:
     """The fit after a lesson. If its action is `kept`, its problems say why nothing was learned."""
 
     def kept(*problems: Problem) -> Fit:
@@ -28,7 +46,7 @@ def learn(decoder: Decoder, current: Fit, windows: list[Window]) -> Fit:
     layout, scaling = current.calibration.layout, current.calibration.scaling
     try:
         rig = Rig(current.calibration.width, len(layout.muscles))
-        bins = arrange_bins(windows, layout, rig, current.calibration.columns)
+        bins = arrange_bins(lesson.windows, layout, rig, current.calibration.columns)
     except InputError as error:
         return kept(Problem(error.code, error.detail))
     if not len(bins):
@@ -36,13 +54,16 @@ def learn(decoder: Decoder, current: Fit, windows: list[Window]) -> Fit:
     features, prediction = bins.through(decoder, scaling)
     output = current.calibration.readout(features, prediction)
     old = with_evidence(current, features, output)
-    assert old.evidence
-    if faults := list(
-        filter(None, [checks.other_unit(bins, output), checks.lag_behind_output(bins, output)])
-    ):
-        return kept(*faults)
-    faulty = checks.faulty_muscles(bins, output, old.evidence)
-    emg = np.where(faulty, np.nan, bins.labels)
+    wary = any(problem.code in WRONG_EMG for problem in lesson.last_problems)
+    suspects = [
+        name for last in lesson.last_problems if last.code == "emg_channel_faulty" for name in last.muscles
+    ]
+    faults, faulty = checks.screen(bins, output, old, TRUST_AFTER_FAULT if wary else TRUST, suspects)
+    problems, emg = checks.unused(bins, faulty), np.where(faulty, np.nan, bins.labels)
+    if faults:
+        # Rest says nothing either way, so the doubts about the EMG before it stand.
+        doubts = lesson.last_problems if faults == [checks.TOO_STILL] else problems
+        return kept(*dict.fromkeys([*faults, *doubts]))
     new = add_bins(old, features, prediction, emg, follow=True)
     assert new.evidence
     report = replace(
@@ -51,7 +72,7 @@ def learn(decoder: Decoder, current: Fit, windows: list[Window]) -> Fit:
         reason="The readout follows the feedback.",
         bins=len(bins) + current.learned_bins,
         r2_current=r2(emg, output),
-        problems=checks.unused(bins, faulty),
+        problems=problems,
     )
     now, share = time.time(), len(bins) / new.evidence.bins
     return Fit(new, report, now, now - (1 - share) * (now - current.calibrated_at))

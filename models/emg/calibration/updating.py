@@ -10,10 +10,12 @@ from models.emg.levels import levels
 # The features' spread is kept along this many axes, and as one figure for the rest.
 AXES = 48
 # What is known counts for half after this much more feedback.
-HALF_LIFE_S = 180.0
+HALF_LIFE_S = 120.0
 # An electrode's gain and offset wander faster than the units' tuning, so the old ones are worth only so many
 # seconds of feedback.
-GAIN_S = 20.0
+GAIN_S = 30.0
+# A minute's cross-validation holds the weights far tighter than a running decoder needs.
+FOLLOWING_PENALTY = 0.1
 # The ridge's penalty, in the unit of `ridge.PRIOR_SECONDS`, for a readout that came with none.
 USUAL_PRIOR_S = 3.0
 
@@ -57,7 +59,8 @@ def add_bins(
     between = (own_mean - old.mean) * np.sqrt(weight * bins / total)
     variances, axes = _spectrum(np.vstack([np.sqrt(weight) * old.axes, features - own_mean, between]))
     residual = np.where(known, emg - readout.unlimited(features, prediction), 0)
-    pull, penalty = (features - mean).T @ residual, old.penalty + weight * old.spare
+    pull = (features - mean).T @ residual
+    penalty = old.penalty * (FOLLOWING_PENALTY if follow else 1) + weight * old.spare
     change = (pull - axes.T @ ((variances / (variances + penalty))[:, None] * (axes @ pull))) / penalty
 
     seen = counts > 0

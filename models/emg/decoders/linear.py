@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from models.emg.decoder import Calibration, Layout
+from models.emg.decoder import Adaptable, Calibration, Layout
 from models.emg.scaling import Scaling, UnitStatistics, standard_scaling
 
 TIME_CONSTANTS_S = (0.05, 0.15, 0.5)
@@ -33,6 +33,8 @@ class LinearDecoder:
     name = "linear"
     fingerprint = "linear-1"
     uncalibrated: Calibration | None = None
+    # Its readout already weighs each unit anew.
+    adaptable: Adaptable | None = None
     slice_bins = 256
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from cortexserve.errors import CheckpointError, InputError
 from models.checkpoints import fingerprint, load_checkpoint, save_checkpoint
 from models.devices import choose_device
-from models.emg.decoder import Calibration, Decoder, Layout, Readout
+from models.emg.decoder import Adaptable, Calibration, Decoder, Layout, Readout
 from models.emg.decoders.cortexfm.fast import CortexFMStepper
 from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
 from models.emg.decoders.linear import LinearDecoder
@@ -114,6 +114,7 @@ class TrainedDecoder:
         stepper = KINDS[model.kind][2](model.network, device)
         self.model, self._device = model, device
         self.start, self.advance, self.slice_bins = stepper.start, stepper.advance, stepper.slice_bins
+        self.adaptable: Adaptable | None = stepper if isinstance(stepper, StreamStepper) else None
         self.scaling: Any = SCALINGS[model.scaling]
         self.name, self.fingerprint = model.kind, fingerprint(model.tensors())
         units = model.emg_units

@@ -6,6 +6,7 @@ bins at once, and a live step is a few dozen numpy calls.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cortexserve.errors import InputError
-from models.emg.decoder import Layout
+from models.emg.decoder import Layout, Trace
 from models.emg.decoders.linear import leak
 
 FIRST_TIME_CONSTANTS_S = (0.04, 1.0)
@@ -139,6 +140,7 @@ class StreamStepper:
         self._decays, self._biases = _row(torch.stack(decays)), _row(torch.stack(biases))
         self._embed, self._carried = _matrix(network.embed.weight), _row(carried)
         self._head, self._head_bias = _matrix(network.emg_head.weight), _row(network.emg_head.bias)
+        self._spike_head = _matrix(network.spike_head.weight)
 
     def start(self, layout: Layout) -> np.ndarray:
         return np.zeros_like(self._decays[0])
@@ -169,6 +171,40 @@ class StreamStepper:
         emg = latent.dot(self._head)
         emg += self._head_bias
         return after, latent.reshape(sessions, bins, -1), emg.reshape(sessions, bins, -1)
+
+    def trace(self, inputs: np.ndarray) -> Trace:
+        bins, batch, units = inputs.shape
+        source = inputs.reshape(-1, units)
+        latent, slopes = source.dot(self._embed), []
+        for layer, (expand, contract) in enumerate(self._blocks):
+            levels = source.dot(expand) + self._biases[:, layer]
+            self._smooth(levels.reshape(bins, batch, -1), layer)
+            bent = np.tanh(levels)
+            slopes.append((levels, bent))
+            latent += (levels * (1 + bent)).dot(contract)
+            source = latent
+        latent += self._carried
+
+        def back(by_prediction: np.ndarray) -> np.ndarray:
+            by_latent = by_prediction.reshape(bins * batch, -1).dot(self._head.T)
+            for layer, (expand, contract) in reversed(list(enumerate(self._blocks))):
+                levels, bent = slopes[layer]
+                by_levels = by_latent.dot(contract.T) * ((1 + bent) * (1 + levels * (1 - bent)))
+                self._smooth(by_levels.reshape(bins, batch, -1)[::-1], layer)
+                if layer:
+                    by_latent += by_levels.dot(expand.T)
+            return (by_levels.dot(expand.T) + by_latent.dot(self._embed.T)).reshape(inputs.shape)
+
+        prediction = latent.dot(self._head) + self._head_bias
+        return Trace(latent.reshape(bins, batch, -1), prediction.reshape(bins, batch, -1), back)
+
+    def next_inputs(self, features: np.ndarray) -> np.ndarray:
+        return features @ self._spike_head
+
+    def _smooth(self, levels: np.ndarray, layer: int) -> None:
+        decay = np.tile(self._decays[:, layer], (levels.shape[1], 1))
+        for earlier, level in pairwise(levels):
+            level += decay * earlier
 
 
 def _matrix(weight: Tensor) -> np.ndarray:

@@ -26,6 +26,12 @@ def replay(run, monkeypatch):
     return lambda *flags: run("replay", "day.npz", *flags)
 
 
+def test_feedback_is_scored_before_it_is_learned_from(replay):
+    summary = json.loads(replay("--feedback", "--json").out)
+    assert summary["feedback"]["r2_live"] == pytest.approx(summary["r2"], abs=1e-5)
+    assert summary["feedback"]["learned_bins"] >= 400
+
+
 def test_it_scores_only_unseen_unmasked_bins_and_leaves_no_trace(replay):
     with Client() as client:
         own = calibrated(client.session("day"))

@@ -72,6 +72,7 @@ def test_the_cross_validated_score_foretells_unseen_bins_and_sees_through_noise(
     calibration, report = fit(decoder)
     assert report.r2_after == pytest.approx(r2(REST.emg, output(decoder, calibration)), abs=0.2)
     assert fit(decoder, emg=np.random.default_rng(0).random(FIRST.emg.shape))[1].r2_after < 0
+    calibration = fit(decoder, emg=None)[0] if decoder.uncalibrated else calibration
     before = decoder.uncalibrated and r2(
         FIRST.emg, output(decoder, replace(calibration, readout=decoder.uncalibrated.readout), FIRST.spikes)
     )
@@ -88,7 +89,7 @@ def test_masked_and_missing_bins_are_not_fitted():
 
 
 def test_each_window_runs_from_a_fresh_state():
-    decoder = tiny_decoder("stream")
+    decoder = tiny_decoder("cortexfm")
     windows = [Window(part.spikes, part.emg) for part in (FIRST[:600], FIRST[600:])]
     scores = [calibrate(decoder, order)[1].r2_before for order in (windows, windows[::-1])]
     assert scores[0] == pytest.approx(scores[1], abs=1e-9)
@@ -100,9 +101,8 @@ def test_muscles_are_matched_by_name_and_one_left_out_keeps_its_readout():
     np.testing.assert_allclose(output(decoder, shuffled), output(decoder, fit(decoder)[0]), atol=1e-5)
     partial, report = fit(decoder, emg=FIRST.emg[:, 1:], muscles=names[1:])
     assert report.r2_per_muscle[0] is None
-    np.testing.assert_allclose(
-        output(decoder, partial)[:, 0], output(decoder, fit(decoder, emg=None)[0])[:, 0]
-    )
+    own = replace(partial, readout=decoder.uncalibrated.readout)
+    np.testing.assert_allclose(output(decoder, partial)[:, 0], output(decoder, own)[:, 0])
 
 
 @pytest.mark.parametrize("names", [None, tuple(f"e{unit}" for unit in range(UNITS))])
@@ -128,7 +128,9 @@ def test_without_emg_the_scaling_is_new_and_the_readout_is_kept(kind):
     roots = np.sqrt(day(1).spikes.astype(float))
     expected = (roots - roots.mean(0)) / (roots.std(0) + 0.2)
     limit = calibration.scaling.limit
-    np.testing.assert_allclose(calibration.scaling(day(1).spikes), expected.clip(-limit, limit), atol=1e-5)
+    np.testing.assert_allclose(
+        replace(calibration.scaling, adapter=None)(day(1).spikes), expected.clip(-limit, limit), atol=1e-5
+    )
 
 
 def test_a_burst_during_calibration_stays_out_of_the_statistics():

@@ -57,7 +57,7 @@ def test_sessions_in_one_batch_equal_each_alone(fitted):
 
 
 def test_a_calibration_takes_its_bins_through_the_decoder_once():
-    decoder, bins = tiny_decoder("stream"), []
+    decoder, bins = tiny_decoder("cortexfm"), []
     advance = decoder.advance
     decoder.advance = lambda *arguments: bins.append(arguments[1].shape[1]) or advance(*arguments)
     assert calibrated(decoder).fit.report.r2_before is not None and sum(bins) == len(FIRST)
