@@ -12,6 +12,7 @@ import numpy as np
 
 from cortexserve.atlas import atlas_for, parcel_count
 from cortexserve.cohort import read_cohort
+from models.connectome import analyse
 from models.connectome.accuracy import auc, classification
 from models.connectome.clusters import covariates, find_clusters
 from models.connectome.duplicates import find_duplicates, flag_duplicates
@@ -46,10 +47,15 @@ SCAN_FAULTS = {
 
 def tangent(cohort):
     print(results_table(cross_validate(cohort, fit_tangent)))
-    for seed in range(3):
-        shuffled = replace(cohort, labels=np.random.default_rng(seed).permutation(cohort.labels))
-        logits = inject.logits(out_of_fold(shuffled).assessments)
-        print(f"Shuffled labels: AUC {auc(shuffled.labels, logits):.3f}")
+
+
+def headline(cohort):
+    """What `cortexserve cohort` finds, with motion as a covariate and without."""
+    for target in (None, "age"):
+        for names in (None, ["none"]):
+            summary = analyse(cohort, target=target, covariates=names).summary
+            print(f"Covariates {summary['options']['covariates']}: {summary['result']['value']:.3f}")
+            print(*summary["findings"][:5], sep="\n", flush=True)
 
 
 def qc(cohort):
@@ -134,7 +140,7 @@ def cortex(cohort, recipe, config):
 
 
 def main():
-    parts = {part.__name__: part for part in (tangent, qc, traps, whole)}
+    parts = {part.__name__: part for part in (tangent, headline, qc, traps, whole)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cohort", type=Path)
     parser.add_argument("--only", nargs="*", choices=parts, default=list(parts))

@@ -40,12 +40,12 @@ def choose_covariates(cohort: Cohort, target: Target, names: Sequence[str] | Non
     return sorted(set(chosen) - {"site"})  # Sites have their offsets.
 
 
-def terms_of(cohort: Cohort, names: Sequence[str], curved: bool = True) -> list[Term]:
-    """With `curved`, motion enters with its logarithm too: its effect levels off, so a line leaves much."""
+def terms_of(cohort: Cohort, names: Sequence[str]) -> list[Term]:
+    """Motion enters with its logarithm too: its effect levels off, and a line would leave false effects."""
     known, terms = columns(cohort), []
     for name in (name for name in names if name in known):
         if is_numeric(known[name]):
-            terms += [Term(name), *[Term(name, logarithm=True)] * (curved and name == MOTION)]
+            terms += [Term(name), *[Term(name, logarithm=True)] * (name == MOTION)]
             continue
         levels = sorted({word.casefold() for word in as_words(known[name])} - {""})
         if len(levels) > min(MOST_LEVELS, max(2, len(cohort) // 3)):

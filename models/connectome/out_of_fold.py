@@ -72,8 +72,8 @@ def fit_and_assess(
     folds = np.full(len(everyone), -1)
     folds[rows] = repeats[0]
     for fold, judge in enumerate([embedder, *others], -1):
-        for part in slices((folds == fold).sum(), 512):
-            held = np.flatnonzero(folds == fold)[part]
+        judged = np.flatnonzero(folds < 0) if judge is embedder else rows[repeats[0] == fold]
+        for held in (judged[part] for part in slices(len(judged), 512)):
             found |= dict(zip(held, assess(judge, everyone.take(held)), strict=True))
         progress("Fitting tangent", fold + 2, FOLDS + 1)
     assessments = [found[row] for row in range(len(everyone))]

@@ -68,6 +68,8 @@ def _data(study: Study) -> list[str]:
     ]
     if steps[-1]["scans"] > steps[-1]["people"]:
         parts.append("Each person's scans were averaged, so that everyone counts once.")
+    if MOTION in options.covariates:
+        parts.append("Motion entered as two terms: mean framewise displacement, and its logarithm.")
     if study.folds is not None and len(study.model.sites) > 1 and options.offsets != "none":
         whom = "all people" if options.offsets == "all" else "the controls"
         kept = f", preserving {listing(options.covariates)}" if options.covariates else ""
@@ -93,8 +95,7 @@ def _prediction(study: Study) -> list[str]:
             f"{target.title} in {FOLDS} folds of people, balanced by site. Scores were averaged over "
             f"{repeats_for(people)} repeats.",
             f"Within each training set, {listing(removed)} {'were' if removed[1:] else 'was'} regressed out "
-            "of the features and the target (Snoek et al., 2019)"
-            + (", motion as mean FD and its logarithm." if MOTION in removed else ".")
+            "of the features and the target (Snoek et al., 2019)."
             if removed
             else "Nothing was regressed out.",
             "One logistic curve, fitted to everyone's leave-one-out scores, turned scores into probabilities."
@@ -120,7 +121,7 @@ def _evidence(study: Study) -> list[str]:
     if study.effects:
         parts.append(
             "Each edge, and the mean edge of each pair of networks, was regressed on "
-            f"{study.sample.target.name} with {listing(['site', *options.covariates])} as linear terms. "
+            f"{study.sample.target.name} with {listing(['site', *options.covariates])} as covariates. "
             "Two-sided p values were corrected for the false discovery rate (Benjamini and Hochberg, "
             f"1995), and family-wise by the largest |t| in {options.permutations:,} permutations of the "
             "residualised target within sites (Winkler et al., 2014), for edges and for network pairs "

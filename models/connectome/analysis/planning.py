@@ -65,6 +65,8 @@ def plan(
         if not options.max_fd > 0 or np.isnan(cohort.mean_fd).all():
             raise InputError("A limit on motion must be above 0, and needs a mean FD: no scan has one.")
         flow.leave_out(cohort.mean_fd > options.max_fd, f"Mean FD above {options.max_fd:g} mm")
+    if (listed or options.max_fd) and not flow.kept.any():
+        raise InputError("That leaves no scan. Shorten the exclusion list, or raise the limit on motion.")
     excluded = {row: excluded.get(row) or reason for row, reason in flow.reasons.items()}
     flow.count("Kept")
 

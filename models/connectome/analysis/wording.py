@@ -46,7 +46,11 @@ def _headline(study: Study, summary: Summary) -> list[str]:
     target, measure, (low, high) = study.sample.target, MEASURES[result["measure"]], result["interval"]
     claim = "tell {} from {}".format(*target.groups) if target.groups else f"predict {target.name}"
     verdict = f"The connectomes {claim} better than chance"
-    verdict = verdict if result["p"] < 0.05 else f"The connectomes do not {claim} beyond chance"
+    verdict = (
+        verdict
+        if result["p"] < 0.05
+        else f"There is no clear sign that the connectomes {claim} beyond chance"
+    )
     lines = [
         f"{verdict}: {measure} {result['value']:.2f} within sites (95% interval {low:.2f} to {high:.2f}, "
         f"p = {result['p']:.2g}, {result['people']:,} people). Chance is {result['chance']:g}."
@@ -117,6 +121,8 @@ def advice(study: Study, summary: Summary) -> list[str]:
         lines.append(
             f"Look at the {proposed:,} flagged scan{'s' * (proposed > 1)} that exclude.tsv proposes to leave "
             "out. Delete the rows that you want to keep, and run again with --exclude exclude.tsv."
+            + " Other flagged scans are already out, are the copy that stays, or share a site’s fault."
+            * (proposed < summary["flagged"])
         )
     if summary["unreadable"] or summary["subjects_without_row"] or study.unmatched:
         lines.append("Check the files and ids in problems.tsv: they could not be read or matched.")
@@ -173,6 +179,11 @@ def notes(study: Study, summary: Summary) -> list[str]:
         tested = study.prediction.sample
         if result["people"] < FEW_PEOPLE or tested.support(within_sites=True) < FEW_IN_GROUP:
             lines.append("The sample is small: a real effect is easily missed, and a chance one looks large.")
+    if not target.groups and len(codes := sorted(set(sample.values), reverse=True)) == 2:
+        lines.append(
+            f"{target.name} has two values, and was taken as a measure. To compare them as groups, add "
+            f"--groups {codes[0]:g} {codes[1]:g}, with the cases first."
+        )
     if study.options.max_fd and (gaps := int(np.isnan(kept.mean_fd).sum())):
         lines.append(f"Scans with no mean FD, which were kept: {gaps:,}.")
     return lines

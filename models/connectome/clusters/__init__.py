@@ -14,7 +14,7 @@ from models.connectome.fitting.splits import slices
 from models.connectome.target import as_words, columns, is_numeric
 
 FEWEST_SUBJECTS, MOST_FITTED, MOST_AXES, MOST_CLUSTERS = 10, 1000, 10, 12
-NULL_DRAWS, BOOTSTRAPS = 39, 15
+NULL_DRAWS, FEWEST_DRAWS, BOOTSTRAPS = 39, 9, 15
 # Any large real cohort differs from a Gaussian, so each further cluster must earn a margin that matters.
 LEAST_GAP = 0.15
 # Distinct groups also differ in shape, so cutting one of them gains a little, in proportion to the true gap.
@@ -102,12 +102,16 @@ def _find(embeddings: np.ndarray, variables: Mapping[str, np.ndarray], most: int
     points, fitted = points[:, varied], fitted[:, varied]
     nulls = random.standard_normal((NULL_DRAWS, *fitted.shape)) * fitted.std(axis=0)
     found = [partition(fitted, count) for count in counts]
-    null_spreads = np.array([[partition(null, count).log_spread for count in counts] for null in nulls])
-    expected, error = null_spreads.mean(axis=0), null_spreads.std(axis=0) + 1e-9
-    gaps = expected - [one.log_spread for one in found]
+    further, spreads = np.array(counts) - 1, []
+    for null in nulls:
+        spreads.append([partition(null, count).log_spread for count in counts])
+        null_spreads = np.array(spreads)
+        expected, error = null_spreads.mean(axis=0), null_spreads.std(axis=0) + 1e-9
+        gaps = expected - [one.log_spread for one in found]
+        if len(spreads) >= FEWEST_DRAWS and (gaps < LEAST_GAP * further).all():
+            break  # No gap reaches its margin, so none is near passing.
     luckiest = ((expected - null_spreads) / error).max(axis=1)
-    p = (1 + (luckiest[:, None] >= gaps / error).sum(axis=0)) / (1 + NULL_DRAWS)
-    further = np.array(counts) - 1
+    p = (1 + (luckiest[:, None] >= gaps / error).sum(axis=0)) / (1 + len(spreads))
     smallest = [
         np.bincount(one.assign(fitted), minlength=n).min() for one, n in zip(found, counts, strict=True)
     ]

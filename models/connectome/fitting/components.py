@@ -44,4 +44,5 @@ def _structured_patterns(deviations: np.ndarray, count: int) -> np.ndarray:
     scale = np.where(first == second, spread / 2, spread)[best, None]
     one, other = modes.T[first[best]], modes.T[second[best]]
     rows, columns = edge_parcels(n_parcels)
-    return scale * (one[:, rows] * other[:, columns] + one[:, columns] * other[:, rows])
+    one *= scale
+    return one.take(rows, 1) * other.take(columns, 1) + one.take(columns, 1) * other.take(rows, 1)

@@ -35,9 +35,7 @@ class Effects:
 def adjusting_basis(sample: Sample, covariates: Sequence[str]) -> np.ndarray:
     """The span of the sites and covariates. People with no value for one get a mean of their own."""
     gaps = [sample.mean(unknown(sample.cohort, name).astype(float)) for name in covariates]
-    return basis_of(
-        np.column_stack([sample.design(terms_of(sample.cohort, covariates, curved=False)), *gaps])
-    )
+    return basis_of(np.column_stack([sample.design(terms_of(sample.cohort, covariates)), *gaps]))
 
 
 def find_effects(sample: Sample, covariates: Sequence[str], shuffles: Shuffles) -> Effects:

@@ -145,7 +145,7 @@ def test_scores_are_out_of_fold(tmp_path):
     np.testing.assert_allclose(scores, [one.asd_score for one in assessments], atol=1e-4)
     assert not np.allclose(scores, [one.asd_score for one in assess(everyones, people)], atol=1e-3)
     assert table(tmp_path, "subjects").fold.tolist() == (folds + 1).tolist()
-    assert "do not tell ASD from control beyond chance" in found["findings"][0]
+    assert "no clear sign that the connectomes tell ASD from control" in found["findings"][0]
 
 
 def test_the_library_gives_the_commands_tables(tmp_path, checkpoint, unseen):
