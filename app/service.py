@@ -18,6 +18,7 @@ from app.decoding.calibrations import Calibrations
 from app.decoding.express import Express
 from app.decoding.runner import Runner
 from app.decoding.sessions import Sessions
+from app.decoding.watching import Watch
 from app.http.gate import Memory
 from app.settings import Settings
 from app.store.database import Store
@@ -49,7 +50,7 @@ class Service:
         runners = {name: Runner(decoder, settings.max_lag_s) for name, decoder in decoders.items()}
         workers = start_workers(decoders, self.memory.require_room)
         self.sessions = Sessions(runners, Calibrations(self.store.calibrations, decoders), workers, settings)
-        self.express = Express(self.sessions)
+        self.express, self.watch = Express(self.sessions), Watch(self.sessions)
         self.connectomes = Connectomes(settings, self.store.sites, self.memory)
 
     @asynccontextmanager

@@ -172,8 +172,7 @@ def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
         n_timepoints=cohort.n_timepoints.tolist(),
         mean_fd=cohort.mean_fd.tolist(),
         phenotype={name[: limits.ID_LENGTH]: column.tolist() for name, column in columns},
-        variables=describe_columns(cohort)[: limits.PHENOTYPE_COLUMNS],
-        targets=[target.describe() for target in offered_targets(cohort)],
+        **vars(variables(model, job)),
         unreadable=[{"file": name, "reason": reason} for name, reason in files.unreadable.items()],
         rows_without_subject=files.rows_without_subject,
         subjects_without_row=files.subjects_without_row,
@@ -185,6 +184,12 @@ def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
     if len(response.body) > limits.JSON_BYTES:
         raise too_large
     return response
+
+
+def variables(model: ConnectomeModel, job: Job[ReadOptions]) -> wire.Variables:
+    cohort = job.files.cohort
+    targets = [target.describe() for target in offered_targets(cohort)]
+    return wire.Variables(describe_columns(cohort)[: limits.PHENOTYPE_COLUMNS], targets)
 
 
 def _site_name(cohort: Cohort) -> str:

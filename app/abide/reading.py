@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from app.abide.requests import BODIES, ClusterRequest, ReadOptions, ReportOptions, Subjects
+from app.abide.requests import BODIES, ClusterRequest, ReadOptions, ReportOptions, SimulatedFiles, Subjects
 from app.abide.uploads import parse_form, read_listed, read_upload
 from app.http.errors import invalid
 from app.http.requests import as_table, parse_json
@@ -15,6 +15,7 @@ from cortexserve.atlas import Atlas
 from cortexserve.cohort import Cohort, Files
 from cortexserve.connectomes.conventions import standardise
 from cortexserve.errors import InputError, LimitError
+from cortexserve.simulate.cohorts import simulate_cohort
 from cortexserve.wire import limits
 from cortexserve.wire.frames import is_npy, unpack_npy
 
@@ -26,8 +27,8 @@ LARGEST_VALUE = 1e6
 class Sent:
     """A request as the service took it in. `query` holds the options that it named, of the route's `kind`.
 
-    Only the worker joins its body's `pieces`. It may hold `most` subjects. An upload comes with a
-    `folder` for its files.
+    Only the worker joins its body's `pieces`. It may hold `most` subjects. An upload or a report comes
+    with a `folder` for its files.
     """
 
     kind: type[ReadOptions]
@@ -37,12 +38,16 @@ class Sent:
     most: int
     folder: Path | None
 
+    @property
+    def is_form(self) -> bool:
+        return self.content_type.lower().startswith("multipart/form-data")
+
 
 def read_request(sent: Sent, atlas: Atlas) -> tuple[Any, Files, bool]:
     """The options, as the route's JSON body if it has one; the connectomes; and whether they came as .npy."""
     kind, data = BODIES.get(sent.kind), b"".join(sent.pieces)
     sent.pieces.clear()
-    if sent.folder:
+    if sent.is_form and sent.folder:
         form = parse_form(sent.content_type, data)
         try:
             options = sent.kind.model_validate(sent.query | form.fields)
@@ -59,7 +64,10 @@ def read_request(sent: Sent, atlas: Atlas) -> tuple[Any, Files, bool]:
         body = kind(**vars(options))
         return body, replace(files, cohort=_with_facts(files.cohort, body)), False
     if kind is None:
-        raise InputError("Send multipart/form-data with one or more files in the field `files`.")
+        if b'"simulated"' not in data[:100]:
+            raise InputError("Send multipart/form-data with one or more files in the field `files`.")
+        cohort = _simulated(parse_json(data, SimulatedFiles).simulated, atlas)
+        return sent.kind(**sent.query), Files(cohort), False
     if is_npy(data):
         body = kind(**sent.query)
         cohort = _from_npy(unpack_npy(data), body, atlas, sent.most)
@@ -83,6 +91,10 @@ def check_count(subjects: int, most: int) -> None:
 
 def _from_json(body: Subjects, atlas: Atlas, most: int) -> Cohort:
     given = {kind: subjects for kind in KINDS if (subjects := getattr(body, kind))}
+    if body.simulated:
+        if given or getattr(body, "embeddings", None):
+            raise InputError("Give connectomes or simulated, not both.")
+        return _simulated(body.simulated, atlas)
     if isinstance(body, ClusterRequest) and body.embeddings is not None:
         if given:
             raise InputError("Give connectomes or embeddings, not both.")
@@ -98,6 +110,11 @@ def _from_json(body: Subjects, atlas: Atlas, most: int) -> Cohort:
     tables = [as_table(rows, f"subject {number}", nullable=True) for number, rows in enumerate(subjects, 1)]
     _check_length(max(map(len, tables)))
     return _standardised(kind, tables, body, atlas)
+
+
+def _simulated(subjects: int, atlas: Atlas) -> Cohort:
+    cohort = simulate_cohort(subjects, sites=1, parcels=atlas.n_parcels)
+    return replace(cohort, ids=[f"simulated-{number + 1}" for number in range(subjects)])
 
 
 def _from_embeddings(rows: list[Any], most: int) -> Cohort:

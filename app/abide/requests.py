@@ -111,6 +111,15 @@ class SiteOptions(SubjectOptions):
     replace: bool = Field(False, description="Replace a stored site of this name")
 
 
+Simulated = Annotated[int, Field(ge=1, le=200, description="To try the route: make up so many subjects")]
+
+
+class SimulatedFiles(Body):
+    """In place of files."""
+
+    simulated: Simulated
+
+
 class Subjects(SubjectOptions, Body):
     """One of `vectors`, `matrices` and `timeseries` (time × parcels), each a list of subjects; null is
     missing. Other lists have one entry for each subject. From `read_as` on, the fields let the answer of
@@ -119,6 +128,7 @@ class Subjects(SubjectOptions, Body):
     vectors: Rows | None = None
     matrices: Tables | None = None
     timeseries: Tables | None = None
+    simulated: Simulated | None = None
     ids: Each[Id | int] | None = None
     sites: Each[Id | int | None] | None = None
     n_timepoints: Each[Length | None] | Length | None = None  # type: ignore[assignment]
@@ -158,7 +168,7 @@ class SiteRequest(Subjects, SiteOptions):
     reference: Each[bool] | Literal["all", "controls"] | None = None  # type: ignore[assignment]
 
 
-# The JSON body that goes with a route's options. The other routes take files only.
+# The JSON body that goes with a route's options. The other routes take files, or `SimulatedFiles`.
 BODIES: dict[type[ReadOptions], type[Subjects]] = {
     SubjectOptions: Subjects,
     QcOptions: QcRequest,

@@ -93,6 +93,12 @@ async def read(request: Request, options: Annotated[ReadOptions, Query()]) -> Re
     return await _serving(request).run(request, jobs.read, options)
 
 
+@router.post("/variables", openapi_extra=takes_subjects(ReadOptions))
+async def list_variables(request: Request, options: Annotated[ReadOptions, Query()]) -> wire.Variables:
+    """The columns of the files' table that a report could predict or allow for."""
+    return await _serving(request).run(request, jobs.variables, options)
+
+
 @router.post(
     "/report",
     response_class=Response,

@@ -61,8 +61,8 @@ class Connectomes:
                 await asyncio.sleep(0)
 
     async def _run(self, work: worker.Work, sent: Sent, turn: asyncio.Lock | None) -> Any:
-        is_upload = sent.content_type.lower().startswith("multipart/form-data")
-        async with turn or nullcontext(), upload_folder() if is_upload else nullcontext() as sent.folder:
+        needs_folder = sent.is_form or sent.kind is ReportOptions
+        async with turn or nullcontext(), upload_folder() if needs_folder else nullcontext() as sent.folder:
             result = await self.workers.run(worker.begin, work, sent)
             if not isinstance(result, worker.Paused):
                 return result

@@ -12,11 +12,12 @@ export function element(tag, properties, ...children) {
 export function say(id, text) {
   const node = byId(id);
   node.hidden = !text;
-  if (node.textContent !== (text ?? "")) node.textContent = text ?? "";
+  if (node.textContent !== (text || "")) node.textContent = text || "";
 }
 
-/** `tone` is good, warn, bad or nothing. */
-export function showState(node, text, tone = "") {
-  node.textContent = text;
-  node.className = `state ${tone}`;
+/** Each state is a text, and a tone that is good, warn, bad or nothing. */
+export function showStates(node, states) {
+  node.replaceChildren(
+    ...states.map(([text, tone = ""]) => element("span", { className: `state ${tone}` }, text)),
+  );
 }

@@ -7,6 +7,9 @@ let asking = null;
 
 export const storedKey = () => sessionStorage.getItem(ITEM);
 
+export const storeKey = (key) =>
+  key ? sessionStorage.setItem(ITEM, key.trim()) : sessionStorage.removeItem(ITEM);
+
 export function authorization(key) {
   // A header holds bytes, and the service compares them with the key's UTF-8.
   return key ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
@@ -21,7 +24,7 @@ export async function replaceKey(refused) {
 
 function ask(wasWrong) {
   const dialog = byId("key-dialog");
-  sessionStorage.removeItem(ITEM);
+  storeKey(null);
   byId("key-error").hidden = !wasWrong;
   dialog.showModal();
   // Nothing works without the key, so Escape does not dismiss the question.
@@ -29,7 +32,7 @@ function ask(wasWrong) {
   return new Promise((resolve) => {
     byId("key-form").onsubmit = (event) => {
       event.preventDefault();
-      sessionStorage.setItem(ITEM, byId("key").value.trim());
+      storeKey(byId("key").value);
       event.target.reset();
       dialog.close();
       resolve();

@@ -1,17 +1,20 @@
 // The address picks what is shown: #decoding, #decoding/SESSION or #connectomes.
 
-import { offerFiles } from "./cohort-form.js";
-import { openDecoding } from "./decoding.js";
+import { offerFiles } from "./connectomes/files.js";
+import { offerOptions } from "./connectomes/options.js";
+import { offerReport } from "./connectomes/report.js";
+import { makeReport, offerRun } from "./connectomes/run.js";
+import { linkTo } from "./decoding/list.js";
+import { offerSimulation } from "./decoding/simulation.js";
+import { openDecoding } from "./decoding/tab.js";
 import { byId } from "./dom.js";
-import { offerReport } from "./report.js";
 import { watchService } from "./service.js";
-import { linkTo } from "./session-list.js";
-import { offerSimulation } from "./simulation.js";
 
 let closeDecoding = null;
 
 function route() {
-  const tab = location.hash === "#connectomes" ? "connectomes" : "decoding";
+  const [first, ...rest] = location.hash.slice(1).split("/").filter(Boolean);
+  const tab = first === "connectomes" ? first : "decoding";
   for (const name of ["decoding", "connectomes"]) {
     byId(name).hidden = name !== tab;
     byId(`to-${name}`).ariaCurrent = name === tab ? "page" : "false";
@@ -19,7 +22,7 @@ function route() {
   closeDecoding?.();
   closeDecoding = null;
   if (tab === "decoding") {
-    const chosen = location.hash.match(/^#decoding\/([\w.-]+)$/)?.[1];
+    const chosen = rest.join("/");
     byId("to-decoding").href = chosen ? linkTo(chosen) : "#decoding";
     closeDecoding = openDecoding(chosen);
   }
@@ -27,7 +30,9 @@ function route() {
 
 addEventListener("hashchange", route);
 route();
-watchService();
 offerFiles();
-offerReport();
+offerOptions();
+offerRun();
+offerReport(makeReport);
 offerSimulation((id) => (location.hash = linkTo(id)));
+watchService();

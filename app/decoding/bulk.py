@@ -42,14 +42,14 @@ def call(decoders: Decoders, function: Callable[..., Result], *arguments: Any) -
 
 
 def propose(
-    parse: Callable[[], CalibrationRequest],
+    parse: Callable[[Decoder], CalibrationRequest],
     recorded: bool,
     decoders: Decoders,
     decoder: str,
     previous: Fit | None,
 ) -> tuple[Fit, CalibrationRequest | None]:
     """The fit, and its bins if they are to be recorded."""
-    request = parse()
+    request = parse(decoders(decoder))
     fit = Session(decoders(decoder), previous).propose(request)
     return fit, request if recorded and fit.report.applied else None
 

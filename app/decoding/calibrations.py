@@ -1,5 +1,6 @@
 """Sessions' stored calibrations. The latest among the decoders served says which one a session is on."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from app.store.versioned import VersionedShelf
@@ -18,6 +19,14 @@ class Calibrations:
     async def get(self, session: str) -> Fit | None:
         fits = [await self._get(decoder, session) for decoder in self._by_weights.values()]
         return max(filter(None, fits), key=lambda fit: fit.made_at, default=None)
+
+    async def names(self) -> dict[str, str | None]:
+        """Each stored session, with its decoder if only one can be its."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for decoder in self._decoders.values():
+            for session in await self._shelf.names(decoder.fingerprint):
+                found[session].append(decoder.name)
+        return {session: names[0] if len(names) == 1 else None for session, names in found.items()}
 
     async def put(self, session: str, fit: Fit, before: Fit | None = None) -> None:
         """The one `before` it stays in the history, unless this goes on with its run of learning."""

@@ -11,7 +11,7 @@ from cortexserve.wire.decoding import NAME_PATTERN, Mode, check_name
 SessionId = Annotated[
     str,
     AfterValidator(partial(check_name, "A session_id")),
-    Field(examples=["example"], json_schema_extra={"pattern": NAME_PATTERN}),
+    Field(json_schema_extra={"pattern": NAME_PATTERN}),
 ]
 BinNumber = Annotated[int, Field(ge=0, le=limits.LAST_START, description="The number of the first bin")]
 

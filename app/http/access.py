@@ -50,7 +50,7 @@ def is_loopback(host: str) -> bool:
 
 def _is_console_file(scope: Scope) -> bool:
     path = scope["path"]
-    return scope.get("method") in ("GET", "HEAD") and (path == "/" or path.startswith("/console/"))
+    return scope.get("method") in ("GET", "HEAD") and (path in ("/", "/docs") or path.startswith("/console/"))
 
 
 @lru_cache(maxsize=256)

@@ -1,6 +1,5 @@
-"""What FastAPI cannot see for OpenAPI: bodies that a worker parses, and examples that fit the models."""
+"""What FastAPI cannot see for OpenAPI: bodies that a worker parses, and the key."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI
@@ -10,6 +9,7 @@ from pydantic import BaseModel
 from cortexserve.wire.frames import NPY_TYPE
 
 BINARY = {"schema": {"type": "string", "format": "binary"}}
+KEY = {"type": "http", "scheme": "bearer", "description": "The service's CORTEXSERVE_API_KEY, if it has one"}
 NPY_ANSWER: dict[int | str, dict[str, Any]] = {200: {"content": {NPY_TYPE: BINARY}}}
 
 
@@ -30,22 +30,21 @@ def asks(model: type[BaseModel]) -> dict[str, Any]:
     return {"parameters": parameters}
 
 
-def add_examples(app: FastAPI, examples: Callable[[], Mapping[str, Any]]) -> None:
-    """`examples` gives a JSON body for each POST path. It is called once the models are loaded."""
-
-    def openapi() -> dict[str, Any]:
-        if app.openapi_schema is None:
-            spec = get_openapi(
-                title=app.title, version=app.version, description=app.description, routes=app.routes
-            )
-            for path, example in examples().items():
-                spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"] = example
-            for path in spec["paths"].values():
-                for operation in path.values():
-                    operation["responses"].pop("422", None)  # FastAPI's own shape, which we never send
-                    for content in operation.get("requestBody", {}).get("content", {}).values():
-                        spec["components"]["schemas"] |= content["schema"].pop("$defs", {})
-            app.openapi_schema = spec
-        return app.openapi_schema
-
-    app.openapi = openapi  # type: ignore[method-assign]
+def describe(app: FastAPI) -> dict[str, Any]:
+    spec = get_openapi(
+        title=app.title,
+        version=app.version,
+        description=app.description,
+        routes=app.routes,
+        tags=app.openapi_tags,
+    )
+    spec["components"]["securitySchemes"] = {"key": KEY}
+    spec["security"] = [{"key": []}, {}]
+    for path in spec["paths"].values():
+        for operation in path.values():
+            operation["responses"].pop("422", None)  # FastAPI's own shape, which we never send
+            for content in operation.get("requestBody", {}).get("content", {}).values():
+                spec["components"]["schemas"] |= content["schema"].pop("$defs", {})
+    # /decode is first for the router, but a session begins with a calibration.
+    spec["paths"] = {"/calibrate": None} | spec["paths"]
+    return spec

@@ -230,3 +230,11 @@ class ReadAnswer:
     order: Order = "upper"
     variables: list[dict[str, Any]] = field(default_factory=list)
     targets: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Variables:
+    """Those two fields of the answer of /abide/read."""
+
+    variables: list[dict[str, Any]]
+    targets: list[dict[str, Any]]

@@ -170,6 +170,13 @@ class RecordStatus:
 
 
 @dataclass(frozen=True)
+class RefusedBins:
+    code: str
+    detail: str
+    at: datetime
+
+
+@dataclass(frozen=True)
 class SessionView(Status):
     """`next` is the number of the next bin. `latency_ms` is the last request's time in the decoder's queue
     and in the decoder. With no server, the fields from `session_id` on are null."""
@@ -181,7 +188,13 @@ class SessionView(Status):
     feedback: FeedbackReport | None = None
     #: Null unless the session is being recorded.
     record: RecordStatus | None = None
+    #: Whether the calibration is too old to begin on.
+    stale: bool = False
     session_id: str | None = None
+    #: False for a session that is only stored. A list gives little more than the name of such a one.
+    in_memory: bool | None = None
+    #: Why its last bins were refused, if none have been taken since.
+    refusal: RefusedBins | None = None
     latency_ms: float | None = None
     idle_s: float | None = None
     recent: RecentBins | None = None

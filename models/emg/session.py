@@ -239,6 +239,7 @@ class Session(BaseSession):
         return SessionView(
             **vars(self.status()),
             next=self.next,
+            stale=bool(self.fit and self.fit.is_stale),
             calibrated_at=entry.calibrated_at if entry else None,
             calibration=self.fit.report if self.fit else None,
             r2_live=heard.r2_live if heard else None,

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.browser import chromium
 from tests.support.postgres import running_postgres
 
 
@@ -7,3 +8,9 @@ from tests.support.postgres import running_postgres
 def postgres():
     with running_postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser

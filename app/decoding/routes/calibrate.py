@@ -1,7 +1,7 @@
 """`POST /calibrate`."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Query, Request
@@ -11,18 +11,19 @@ from app.decoding import bulk
 from app.decoding.queries import CalibrateQuery
 from app.decoding.routes.decode import Counts
 from app.decoding.sessions import sessions_of
+from app.decoding.simulated import layout_for, simulated_day
 from app.http.openapi import takes
 from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
 from cortexserve.errors import InputError, LimitError
-from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Mode, Window
 from models.emg.calibration.files import Fit
-from models.emg.calibration.fitting import MIN_BINS
 from models.emg.decoder import Decoder
 from models.emg.record import keep_calibration
 
 router = APIRouter(tags=["decoding"])
+
+MOST_SIMULATED = 10_000
 
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
 Emg = Annotated[
@@ -41,7 +42,10 @@ class WindowBody(Body):
 
 
 class CalibrateBody(Body):
-    windows: list[WindowBody] = Field(min_length=1, fail_fast=True)
+    """Give `windows` or, to try the service, the number of `simulated` bins that it should make up."""
+
+    windows: list[WindowBody] = Field([], fail_fast=True)
+    simulated: int | None = Field(None, ge=1, le=MOST_SIMULATED)
     muscles: list[Name] | None = Field(None, fail_fast=True)
     unit_ids: list[Name | int] | None = Field(None, fail_fast=True)
     bin_size_s: float | None = None
@@ -52,7 +56,11 @@ class CalibrateBody(Body):
 
 @router.post("/calibrate", openapi_extra=takes(CalibrateBody))
 async def calibrate(request: Request, query: Annotated[CalibrateQuery, Query()]) -> CalibrationReport:
-    """Weigh today's spikes, and EMG if given, against the calibration in force. A change is stored first."""
+    """Weigh today's spikes, and EMG if given, against the calibration in force. A change is stored first.
+
+    A rig sends `{"windows": [{"spikes": [[0, 2, 1], …], "emg": [[0.1, 0.4], …]}], "bin_size_s": 0.02}`,
+    with a row for each bin. The example has the service simulate its bins instead.
+    """
     sessions = sessions_of(request)
     job = partial(bulk.propose, partial(_parse, await read_body(request), query), bool(sessions.records))
     bins = None
@@ -70,8 +78,14 @@ async def calibrate(request: Request, query: Annotated[CalibrateQuery, Query()])
     return fit.report
 
 
-def _parse(content: bytes, query: CalibrateQuery) -> CalibrationRequest:
+def _parse(content: bytes, query: CalibrateQuery, decoder: Decoder) -> CalibrationRequest:
     body = parse_json(content, CalibrateBody)
+    if bool(body.windows) == bool(body.simulated):
+        raise InputError("Give one or more windows, or else simulated.")
+    if body.simulated:
+        day = simulated_day(layout_for(decoder), body.simulated)
+        body.windows = [WindowBody.model_construct(spikes=day.spikes, emg=day.emg)]
+        body.muscles, body.bin_size_s = list(day.muscles), day.bin_size_s
     bins = sum(len(window.spikes) for window in body.windows)
     if bins > limits.CALIBRATION_BINS or len(body.windows) > limits.CALIBRATION_WINDOWS:
         raise LimitError(
@@ -88,16 +102,3 @@ def _parse(content: bytes, query: CalibrateQuery) -> CalibrationRequest:
     mode = body.mode if query.mode == "auto" else query.mode
     options = query.force or body.force, mode, query.dry_run or body.dry_run
     return CalibrationRequest(windows, body.muscles, unit_ids, body.bin_size_s, *options)
-
-
-def examples(decoder: Decoder) -> dict[str, Any]:
-    """Simulated bodies for `/calibrate` and `/decode`, with EMG only for a decoder that needs it."""
-    pooled = decoder.uncalibrated
-    day = simulate_recording(seconds=20.05, units=pooled.width if pooled else 24, muscles=2, bin_size_s=0.05)
-    window: dict[str, Any] = {"spikes": day.spikes[:MIN_BINS].tolist()}
-    body: dict[str, Any] = {"windows": [window]}
-    if not pooled:
-        window["emg"] = day.emg[:MIN_BINS].astype(float).round(2).tolist()
-        body |= {"muscles": day.muscles, "bin_size_s": day.bin_size_s}
-    feedback = {"start": 0, "emg": [[0.1] * (len(pooled.layout.muscles) if pooled else len(day.muscles))]}
-    return {"/calibrate": body, "/decode": {"spikes": day.spikes[-1:].tolist()}, "/feedback": feedback}

@@ -12,12 +12,13 @@ from starlette.datastructures import QueryParams
 from app.decoding import bulk
 from app.decoding.queries import BinNumber, DecodeQuery
 from app.decoding.sessions import sessions_of
+from app.decoding.watching import watch_of
 from app.http.errors import REFUSALS, invalid
 from app.http.openapi import NPY_ANSWER, asks, takes
 from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
 from app.http.responses import json_response, npy_response, wants_npy
 from cortexserve.counts import as_counts
-from cortexserve.errors import InputError
+from cortexserve.errors import CortexServeError, InputError
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Decoded
 from cortexserve.wire.frames import is_npy, unpack_npy
@@ -65,14 +66,20 @@ async def decode(request: Request) -> Response:
     """Decode one bin or many. With a .npy body, `start` goes in the query, and the answer is .npy too."""
     query = _read_query(request.scope["query_string"])
     sessions, body = sessions_of(request), await read_body(request)
-    if len(body) <= (SMALL_NPY_BYTES if is_npy(body) else SMALL_JSON_BYTES):
-        spikes, start = _parse(body, query.start)
-    else:
-        spikes, start = await unless_gone(request, sessions.workers.run(bulk.call, _parse, body, query.start))
-    work = sessions.decode(
-        query, spikes, start, _as_npy if wants_npy(request, is_npy(body)) else json_response
-    )
-    return await (work if len(spikes) <= limits.REPEAT_BINS else unless_gone(request, work))
+    try:
+        if len(body) <= (SMALL_NPY_BYTES if is_npy(body) else SMALL_JSON_BYTES):
+            spikes, start = _parse(body, query.start)
+        else:
+            spikes, start = await unless_gone(
+                request, sessions.workers.run(bulk.call, _parse, body, query.start)
+            )
+        work = sessions.decode(
+            query, spikes, start, _as_npy if wants_npy(request, is_npy(body)) else json_response
+        )
+        return await (work if len(spikes) <= limits.REPEAT_BINS else unless_gone(request, work))
+    except CortexServeError as error:
+        watch_of(request).refused(query.session_id, error)
+        raise
 
 
 @lru_cache(maxsize=4096)

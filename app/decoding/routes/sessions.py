@@ -1,6 +1,5 @@
 """`/sessions`: looking at sessions, resetting and deleting them, and moving calibrations."""
 
-import asyncio
 from functools import partial
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from app.decoding import bulk
 from app.decoding.queries import SessionId
 from app.decoding.sessions import sessions_of
+from app.decoding.watching import watch_of
 from app.http.openapi import BINARY
 from app.http.requests import read_body
 from app.http.responses import json_response
@@ -22,13 +22,10 @@ FILE = {"content": {"application/octet-stream": BINARY}}
 
 
 @router.get("", response_model=SessionList)
-async def list_sessions(request: Request) -> Response:
-    """The sessions in this replica's memory."""
-    views = []
-    for served in list(sessions_of(request).here.values()):
-        views.append(served.view())
-        await asyncio.sleep(0)  # a long list must not hold up live bins
-    return json_response(SessionList(views))
+async def list_sessions(request: Request, refused: bool = False) -> Response:
+    """The sessions in this replica's memory, and those with a stored calibration. `refused` adds the ids
+    whose bins were lately refused although they have neither."""
+    return json_response(SessionList(await watch_of(request).views(refused)))
 
 
 @router.get("/{session_id}")
@@ -36,38 +33,13 @@ async def show_session(
     request: Request, session_id: SessionId, recent: Annotated[int, Query(ge=0)] = 0
 ) -> SessionView:
     """One session. `recent` adds up to the last 128 bins. Looking changes nothing."""
-    return (await sessions_of(request).require(session_id)).view(recent)
+    return watch_of(request).view(await sessions_of(request).require(session_id), recent)
 
 
 @router.post("/{session_id}/reset")
 async def reset_session(request: Request, session_id: SessionId) -> SessionView:
     """Clear the decoder's state and the bin count, and keep the calibration."""
-    return (await sessions_of(request).reset(session_id)).view()
-
-
-@router.get("/{session_id}/calibrations")
-async def list_calibrations(request: Request, session_id: SessionId) -> History:
-    """The last ten, newest first. The first is in force, and a run of learning is one of them."""
-    sessions = sessions_of(request)
-    if (fit := await sessions.calibrations.get(session_id)) is None:
-        await sessions.require(session_id)
-        return History([])
-    contents = await sessions.calibrations.earlier(session_id, fit)
-    earlier = await sessions.workers.run(bulk.read_history, fit.report.decoder, contents) if contents else []
-    return History([fit.entry(), *earlier])
-
-
-@router.post("/{session_id}/undo")
-async def undo_calibration(request: Request, session_id: SessionId) -> HistoryEntry:
-    """Go back to the calibration before the one in force, which is forgotten."""
-    return (await sessions_of(request).undo(session_id)).entry()
-
-
-@router.delete("/{session_id}")
-async def delete_session(request: Request, session_id: SessionId) -> dict[str, str]:
-    """Forget the session, and its calibrations for the decoders now served."""
-    await sessions_of(request).delete(session_id)
-    return {"deleted": session_id}
+    return watch_of(request).view(await sessions_of(request).reset(session_id))
 
 
 @router.get("/{session_id}/calibration", response_class=Response, responses={200: FILE})
@@ -91,4 +63,30 @@ async def import_calibration(
     sessions = sessions_of(request)
     job = partial(bulk.read_calibration, await read_body(request), [] if decoder else list(sessions.runners))
     await sessions.recalibrate(session_id, decoder, partial(sessions.workers.run, job))
-    return (await sessions.require(session_id)).view()
+    return watch_of(request).view(await sessions.require(session_id))
+
+
+@router.get("/{session_id}/calibrations")
+async def list_calibrations(request: Request, session_id: SessionId) -> History:
+    """The last ten, newest first. The first is in force, and a run of learning is one of them."""
+    sessions = sessions_of(request)
+    if (fit := await sessions.calibrations.get(session_id)) is None:
+        await sessions.require(session_id)
+        return History([])
+    contents = await sessions.calibrations.earlier(session_id, fit)
+    earlier = await sessions.workers.run(bulk.read_history, fit.report.decoder, contents) if contents else []
+    return History([fit.entry(), *earlier])
+
+
+@router.post("/{session_id}/undo")
+async def undo_calibration(request: Request, session_id: SessionId) -> HistoryEntry:
+    """Go back to the calibration before the one in force, which is forgotten."""
+    return (await sessions_of(request).undo(session_id)).entry()
+
+
+@router.delete("/{session_id}")
+async def delete_session(request: Request, session_id: SessionId) -> dict[str, str]:
+    """Forget the session, and its calibrations for the decoders now served."""
+    watch_of(request).forget(session_id)
+    await sessions_of(request).delete(session_id)
+    return {"deleted": session_id}

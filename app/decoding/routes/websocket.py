@@ -15,6 +15,7 @@ from app.decoding.learning import take_feedback
 from app.decoding.queries import LiveQuery, SocketQuery
 from app.decoding.routes.feedback import FeedbackBody, parse_feedback
 from app.decoding.sessions import sessions_of
+from app.decoding.watching import watch_of
 from app.http.errors import counted
 from app.http.protocols import DIRECT
 from cortexserve.errors import InputError, LimitError, OverloadedError
@@ -123,6 +124,7 @@ class _Connection:
         try:
             answer = await self._sessions.decode(self.query, counts, start, _as_it_is)
         except Exception as error:
+            watch_of(self._socket).refused(self.query.session_id, error)
             return [_refusal(start, error)]
         return self._frames(answer, counts.size // len(answer.emg))
 

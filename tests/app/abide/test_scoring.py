@@ -119,6 +119,8 @@ def test_the_documented_examples_work(client):
     for route in ("embed", "qc", "explain", "cluster", "sites"):
         example = paths[f"/abide/{route}"]["post"]["requestBody"]["content"]["application/json"]["example"]
         assert answer(post(client, route, **example))["model"] == "tangent"
+    assert answer(post(client, "read", simulated=2))["ids"] == ["simulated-1", "simulated-2"]
+    assert "not both" in post(client, "embed", simulated=1, vectors=[ROW]).json()["detail"]
 
 
 ROW = [0.1] * 4950

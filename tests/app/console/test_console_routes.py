@@ -23,7 +23,11 @@ def keyed(tmp_path_factory):
 
 
 def test_the_page_and_its_files_need_no_key_and_carry_the_policy(keyed):
-    for path, file in {"/": FOLDER / "index.html", **{f"/console/{n}": f for n, f in FILES.items()}}.items():
+    for path, file in {
+        "/": FOLDER / "index.html",
+        "/docs": FOLDER / "docs/index.html",
+        **{f"/console/{n}": f for n, f in FILES.items()},
+    }.items():
         answer = keyed.get(path)
         assert answer.content == file.read_bytes()
         policy = answer.headers["content-security-policy"].split("; ")
@@ -75,11 +79,11 @@ def constant(script, name):
 
 
 def test_the_page_knows_the_readers_rules_and_the_services_limits():
-    assert set(constant("folders.js", "SKIPPED_FOLDERS")) == discovery.SKIPPED_FOLDERS
-    assert set(constant("folders.js", "EXTENSIONS")) == {
+    assert set(constant("connectomes/folders.js", "SKIPPED_FOLDERS")) == discovery.SKIPPED_FOLDERS
+    assert set(constant("connectomes/folders.js", "EXTENSIONS")) == {
         *filenames.TABLES,
         *filenames.ARRAYS,
         *filenames.IMAGES,
     }
-    assert constant("cohort-form.js", "MOST_FILES") == limits.UPLOAD_FILES
-    assert constant("cohort-form.js", "MOST_BYTES") == limits.BINARY_BYTES
+    assert constant("connectomes/files.js", "MOST_FILES") == limits.UPLOAD_FILES
+    assert constant("connectomes/files.js", "MOST_BYTES") == limits.BINARY_BYTES

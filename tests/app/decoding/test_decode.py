@@ -232,11 +232,30 @@ def test_drift_reaches_the_answer(client):
     assert post(client, np.zeros((100, UNITS), int)).json()["drift"]["recalibrate"] is True
 
 
-def test_the_examples_in_the_docs_work(rig):
-    paths = rig.client.get("/openapi.json").json()["paths"]
-    for path in ("/calibrate", "/decode"):
+def test_the_examples_in_the_docs_are_short_and_work(rig):
+    paths, answers = rig.client.get("/openapi.json").json()["paths"], {}
+    for path in ("/calibrate", "/decode", "/feedback"):
         operation = paths[path]["post"]
-        name = operation["parameters"][0]["schema"]["examples"][0]
+        query = {one["name"]: one["example"] for one in operation["parameters"] if "example" in one}
         example = operation["requestBody"]["content"]["application/json"]["example"]
-        answer = rig.client.post(path, params={"session_id": name}, json=example).json()
-    assert answer["calibrated"] and len(answer["emg"][0]) == len(answer["muscles"])
+        answers[path] = rig.client.post(path, params=query, json=example).json()
+        assert len(json.dumps(example)) < 300
+    assert answers["/calibrate"]["applied"] and answers["/feedback"]["bins"] == 1
+    assert len(answers["/decode"]["emg"][0]) == len(answers["/decode"]["muscles"])
+
+
+def test_stored_sessions_are_listed_and_refused_ones_on_request(tmp_path):
+    with in_process(tmp_path) as client:
+        client.post("/calibrate?session_id=a", json=calibration_body(day()[:600]))
+    with in_process(tmp_path) as client:
+
+        def listed(query=""):
+            views = client.get(f"/sessions{query}").json()["sessions"]
+            return [
+                (one["session_id"], one["in_memory"], (one["refusal"] or {}).get("code")) for one in views
+            ]
+
+        post(client, BIN[1:]), post(client, BIN, "b")
+        assert listed() == [("a", False, "wrong_width")]
+        emg(client, BIN)
+        assert listed("?refused=true") == [("a", True, None), ("b", False, "not_calibrated")]

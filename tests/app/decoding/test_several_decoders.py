@@ -1,3 +1,4 @@
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -106,3 +107,15 @@ def test_the_settings_that_name_decoders(tmp_path, monkeypatch):
         in_process(".", decoder="linear,linear"),
     ):
         pass
+
+
+def test_each_decoder_has_examples_that_work(lab):
+    with lab.serve("new", "left") as client:
+        paths = client.get("/openapi.json").json()["paths"]
+        for name, path in product(("new", "left"), ("/calibrate", "/decode")):
+            operation = paths[path]["post"]
+            own = {one["name"]: one["examples"][name] for one in operation["parameters"] if "examples" in one}
+            body = operation["requestBody"]["content"]["application/json"]["examples"][name]["value"]
+            query = {key: example["value"] for key, example in own.items()}
+            assert client.post(path, params=query, json=body).json()["decoder"] == name
+        assert "left" not in client.get("/console/openapi.json").text.split('"')

@@ -153,7 +153,9 @@ def test_the_key_covers_all_but_the_probes_and_the_consoles_files(keyed):
         if client.request(method, re.sub(r"{.*}", "s", path), follow_redirects=False).status_code
         not in (401, 405)
     }
-    assert open_to_all == {("GET", path) for path in ("/healthz", "/readyz", "/", "/console/main.js")}
+    assert open_to_all == {
+        ("GET", path) for path in ("/healthz", "/readyz", "/", "/docs", "/console/main.js")
+    }
     assert stream_refusal(client) == (401, "unauthorized")
     for path in ("/console/%2e%2e/sessions", "/console/%2e%2e/settings.py"):
         assert refusal(client.get(path)) == (404, "not_found")

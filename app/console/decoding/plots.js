@@ -1,6 +1,6 @@
 // The plots, on uPlot. Each function fills an element, and returns `draw` and `destroy`.
 
-import { within } from "./format.js";
+import { within } from "../format.js";
 
 const FONT = "11px Inter, system-ui, sans-serif";
 const [LABEL_LETTERS, AXIS_HEIGHT] = [20, 30];
@@ -26,7 +26,7 @@ const timeAxis = () =>
     grid: { stroke: colour("line"), width: 1 },
     values: (_, seconds) => seconds.map((second) => `${second.toLocaleString("en")} s`),
   });
-const times = (history, binSize) => history.emg.map((_, index) => (history.first + index) * binSize);
+const times = (bins, binSize) => bins.emg.map((_, index) => (bins.first + index) * binSize);
 
 const short = (name) => (name.length > LABEL_LETTERS ? `${name.slice(0, LABEL_LETTERS - 1)}…` : name);
 
@@ -66,24 +66,24 @@ function mount(parent, options, yRange, dataOf) {
 }
 
 /** Counts as a picture of one pixel per bin and unit, which costs the same however many spikes there are. */
-export function rasterPlot(parent, { units, muscles, bin_size_s }, history) {
-  const picture = new OffscreenCanvas(history.length, units).getContext("2d");
-  const pixels = picture.createImageData(history.length, units);
+export function rasterPlot(parent, { units, muscles, bin_size_s }, bins) {
+  const picture = new OffscreenCanvas(bins.length, units).getContext("2d");
+  const pixels = picture.createImageData(bins.length, units);
 
   function paint({ ctx, bbox }) {
-    history.spikes.forEach((row, bin) => {
-      const blank = history.first + bin < history.next ? UNSEEN_OPACITY : 0;
+    bins.spikes.forEach((row, bin) => {
+      const blank = bins.first + bin < bins.next ? UNSEEN_OPACITY : 0;
       for (let unit = 0; unit < units; unit++) {
-        pixels.data[4 * ((units - 1 - unit) * history.length + bin) + 3] = row
+        pixels.data[4 * ((units - 1 - unit) * bins.length + bin) + 3] = row
           ? OPACITY[Math.min(row[unit], 3)]
           : blank;
       }
     });
     picture.putImageData(pixels, 0, 0);
     Object.assign(picture, { globalCompositeOperation: "source-in", fillStyle: colour("ink")() });
-    picture.fillRect(0, 0, history.length, units);
+    picture.fillRect(0, 0, bins.length, units);
     // Without smoothing, a picture that is shrunk loses whole units or bins.
-    ctx.imageSmoothingEnabled = units > bbox.height || history.length > bbox.width;
+    ctx.imageSmoothingEnabled = units > bbox.height || bins.length > bbox.width;
     ctx.imageSmoothingQuality = "high";
     ctx.drawImage(picture.canvas, bbox.left, bbox.top, bbox.width, bbox.height);
   }
@@ -98,30 +98,32 @@ export function rasterPlot(parent, { units, muscles, bin_size_s }, history) {
     parent,
     options,
     () => [-0.5, units - 0.5],
-    () => [times(history, bin_size_s), history.emg.map(() => 0)],
+    () => [times(bins, bin_size_s), bins.emg.map(() => 0)],
   );
 }
 
-/** One lane per muscle, spanning the values that it has shown. `truth` is simulated EMG by bin, or null. */
-export function tracesPlot(parent, { muscles, bin_size_s }, history, truth) {
+/** One lane per muscle, spanning the values that it has shown. The true EMG lies under the decoded. */
+export function tracesPlot(parent, { muscles, bin_size_s }, bins) {
   const ranges = muscles.map(() => ({ low: Infinity, high: -Infinity }));
   const lane = (muscle) => muscles.length - 1 - muscle;
 
   function columns() {
-    const tables = [history.emg];
-    if (truth) tables.unshift(history.emg.map((row, index) => row && truth[history.first + index]));
+    const tables = [bins.true_emg, bins.emg];
     for (const row of tables.flat()) {
       row?.forEach((value, muscle) => {
+        if (value === null) return;
         ranges[muscle].low = Math.min(ranges[muscle].low, value);
         ranges[muscle].high = Math.max(ranges[muscle].high, value);
       });
     }
     const inLane = (table, { low, high }, muscle) =>
       table.map((row) =>
-        row ? lane(muscle) + 0.05 + (0.9 * (row[muscle] - low)) / (high - low || 1) : null,
+        (row?.[muscle] ?? null) !== null
+          ? lane(muscle) + 0.05 + (0.9 * (row[muscle] - low)) / (high - low || 1)
+          : null,
       );
     return [
-      times(history, bin_size_s),
+      times(bins, bin_size_s),
       ...tables.flatMap((table) => ranges.map((range, muscle) => inLane(table, range, muscle))),
     ];
   }
@@ -129,7 +131,7 @@ export function tracesPlot(parent, { muscles, bin_size_s }, history, truth) {
   const lines = (name, width) => muscles.map(() => line(name, width));
   const options = {
     height: AXIS_HEIGHT + muscles.length * within(320 / muscles.length, 24, 80),
-    series: [{}, ...(truth ? lines("truth", 1) : []), ...lines("accent", 1.4)],
+    series: [{}, ...lines("truth", 1), ...lines("accent", 1.4)],
     axes: [
       timeAxis(),
       axis({

@@ -1,46 +1,24 @@
-"""The console in headless Chromium, against a real server."""
+"""The console's decoding tab, against a real server."""
 
-import os
 import re
-import shutil
 import time
-from contextlib import contextmanager
 
 import httpx
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from app.cli import dispatch
-from tests.support.connectome_files import r_matrix, series_of, true_z, write_table, write_xcpd_run
+from models.emg import load_decoder
+from models.emg.calibration.files import dump_calibration, load_calibration
+from tests.support.browser import KEY, MARKUP, console, eventually, is_no_wider_than_a_phone
 from tests.support.decoders import day, tiny_checkpoint
-from tests.support.service import calibration_body, served
-
-FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-]
-MARKUP = "<img src=x onerror=alert(1)>"
-KEY = "a-long-secret"
-expect.set_options(timeout=30_000)
-
-# uPlot's constructor is wrapped, so that a test can read the data of the plots that the page makes.
-KEEP_PLOTS = """
-window.plots = {};
-window.uPlot = new Proxy(uPlot, {construct: (Plot, given) => (plots[given[2].id] = new Plot(...given))});
-"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+from tests.support.processes import forked
+from tests.support.service import calibration_body
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with served(tmp_path_factory.mktemp("console")) as server:
+    with forked(tmp_path_factory.mktemp("console")) as server:
         yield server
 
 
@@ -50,29 +28,6 @@ def api(server):
         yield client
         for name in session_ids(client):
             client.delete(f"/sessions/{name}")
-
-
-@contextmanager
-def console(browser, url):
-    """A page that must raise no error, break no policy and ask nothing of another host. `asked` lists
-    its requests."""
-    with browser.new_context(viewport={"width": 1360, "height": 900}) as context:
-        page, faults = context.new_page(), []
-        page.asked = []
-        page.on("request", lambda request: page.asked.append(request))
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.route(
-            "**/uPlot.iife.min.js",
-            lambda route: route.fulfill(
-                content_type="text/javascript", body=route.fetch().text() + KEEP_PLOTS
-            ),
-        )
-        page.goto(url)
-        yield page
-        assert not faults
-        assert all(request.url.removeprefix("blob:").startswith(url) for request in page.asked)
 
 
 @pytest.fixture
@@ -95,13 +50,6 @@ def decode(api, name, spikes):
     ]
 
 
-def eventually(check):
-    deadline = time.monotonic() + 30
-    while not check():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def shows_bins(page, bins):
     expect(page.locator("#session-layout")).to_contain_text(f" {bins} bins")
 
@@ -110,13 +58,10 @@ def plotted(page, plot):
     return np.array(page.evaluate(f"plots.{plot}.data"), float)
 
 
-def is_no_wider_than_a_phone(page):
-    page.set_viewport_size({"width": 360, "height": 740})
-    return page.evaluate("document.documentElement.scrollWidth") <= 360
-
-
 def test_an_empty_service_shows_its_models(page):
     expect(page.locator("#empty")).to_contain_text("No sessions yet")
+    expect(page.locator("#empty")).to_contain_text("Muscle activity from spikes")
+    expect(page.locator("#empty").get_by_role("link", name="API")).to_have_attribute("href", "docs")
     expect(page.locator("#decoder")).to_contain_text("linear")
     expect(page.locator("#too-slow")).to_be_hidden()
     page.goto(page.url + "#decoding/absent")
@@ -142,7 +87,7 @@ def test_watching_shows_the_stream_and_leaves_it_alone(page, api):
     expect(page.locator("#simulated")).to_be_hidden()
 
     # Eight seconds are 160 bins, which is more than one look holds.
-    times, *traces = plotted(page, "traces")
+    times, _, _, _, *traces = plotted(page, "traces")
     np.testing.assert_allclose(times, np.arange(40, 200) * 0.05)
     for trace, muscle in zip(traces, np.array(emg)[40:].T, strict=True):
         assert np.corrcoef(trace, muscle)[0, 1] == pytest.approx(1)
@@ -159,7 +104,7 @@ def test_watching_shows_the_stream_and_leaves_it_alone(page, api):
 
     emg += decode(api, "rig", spikes[200:])
     shows_bins(page, 400)
-    assert np.isnan(plotted(page, "traces")[1]).tolist() == [True] * 32 + [False] * 128
+    assert np.isnan(plotted(page, "traces")[-1]).tolist() == [True] * 32 + [False] * 128
     assert {request.method for request in page.asked} == {"GET"}
     calibrate(api, "unwatched")
     np.testing.assert_allclose(emg, decode(api, "unwatched", spikes), atol=1e-4)
@@ -167,7 +112,7 @@ def test_watching_shows_the_stream_and_leaves_it_alone(page, api):
     api.post("/sessions/rig/reset")
     decode(api, "rig", spikes[:10])
     shows_bins(page, 10)
-    assert np.isfinite(plotted(page, "traces")[1]).sum() == 10
+    assert np.isfinite(plotted(page, "traces")[-1]).sum() == 10
     eventually(lambda: is_no_wider_than_a_phone(page))
     api.delete("/sessions/rig")
     expect(page.locator("#session-state")).to_have_text("Ended")
@@ -205,7 +150,7 @@ def test_a_long_list_is_filtered_and_a_hidden_page_asks_nothing(page, api):
 
 def try_it(page):
     """Start a simulation, and return its session's id once bins flow."""
-    page.click("#try")
+    page.dblclick("#try")
     expect(page.locator("#simulated")).to_contain_text("Simulated data", use_inner_text=True)
     expect(page.locator("#session-id")).to_contain_text("simulated-")
     expect(page.locator("#session-state")).to_have_text("Live")
@@ -218,14 +163,15 @@ def test_try_it_runs_at_real_speed_beside_a_rig_and_leaves_nothing(page, api):
     expect(page.locator("#session-id")).to_have_text("rig")
     began = time.monotonic()
     name = try_it(page)
+    expect(page.locator("#r2-live-note")).to_contain_text("It has learned from")
+    assert float(page.inner_text("#r2-live").removeprefix("R² ")) > 0.5
     page.check("#unplug")
     expect(page.locator("#advice")).to_contain_text("check the connection")
     view = api.get(f"/sessions/{name}").json()
     assert 100 <= view["next"] <= (time.monotonic() - began) / 0.02
-    assert view["calibration"]["r2_after"] > 0.7
 
-    page.click("#try")
-    expect(page.locator("#try")).to_have_text("Try it")
+    page.click("#stop")
+    expect(page.locator("#try")).to_be_enabled()
     assert api.get(f"/sessions/{name}").status_code == 404
     assert all(name in request.url for request in page.asked if request.method != "GET")
     assert api.get("/sessions/rig/calibration").content == stored
@@ -243,27 +189,27 @@ def test_stopping_during_the_calibration_leaves_nothing(page, api):
     page.route("**/calibrate?*", lambda route: held.append(route))
     page.click("#try")
     eventually(lambda: page.wait_for_timeout(20) or held)
-    page.click("#try")
+    page.click("#stop")
     held[0].continue_()
-    expect(page.locator("#try")).to_have_text("Try it")
+    expect(page.locator("#try")).to_be_enabled()
     assert [request.method for request in page.asked if request.method != "GET"] == ["POST", "DELETE"]
     assert session_ids(api) == []
 
 
 def test_a_decoder_that_cannot_keep_up_is_announced(page, api):
     models = api.get("/models").json()
-    models["decoder"]["warning"] = "It cannot keep up."
+    models["decoders"]["linear"]["warning"] = "It cannot keep up."
     page.route("**/models", lambda route: route.fulfill(json=models))
     expect(page.locator("#too-slow")).to_have_text("It cannot keep up.")
 
 
-def test_a_checkpoint_behind_a_key_and_then_no_service(browser, tmp_path):
-    flags = ("--decoder", tiny_checkpoint(tmp_path / "model", "stream"))
+def test_two_decoders_behind_a_key_and_through_a_restart(browser, tmp_path):
+    flags = ("--decoder", "linear", "--decoder", "new=" + tiny_checkpoint(tmp_path / "model", "stream"))
     with (
-        served(tmp_path, *flags, env={"CORTEXSERVE_API_KEY": KEY}) as server,
+        forked(tmp_path, *flags, "--record", tmp_path, key=KEY) as server,
         console(browser, server.url) as page,
-        httpx.Client(base_url=server.url, headers={"authorization": f"Bearer {KEY}"}, trust_env=False) as api,
     ):
+        api = server.client
         page.fill("#key", "wrong ключ")
         page.press("#key", "Enter")
         expect(page.locator("#key-error")).to_be_visible()
@@ -272,12 +218,14 @@ def test_a_checkpoint_behind_a_key_and_then_no_service(browser, tmp_path):
         page.press("#key", "Enter")
         expect(page.locator("#connection")).to_have_text("Connected")
 
-        decode(api, "uncalibrated", day().spikes[:5])
+        api.post("/decode?session_id=rig&decoder=new&uncalibrated=true", json={"spikes": [1] * 24})
         expect(page.locator("#r2")).to_have_text("None")
-        api.post("/calibrate?session_id=uncalibrated", json=calibration_body(day(), emg=False))
+        api.post("/calibrate?session_id=rig", json=calibration_body(day(), emg=False))
         expect(page.locator("#r2")).to_have_text("Spikes only")
+        page.select_option("#decoder-name", "new")
         name = try_it(page)
-        expect(page.locator("#session-layout")).to_have_text(re.compile("24 units · 3 muscles .* of 50 ms"))
+        layout = re.compile("new · 24 units · 3 muscles .* of 50 ms · recording")
+        expect(page.locator("#session-layout")).to_have_text(layout)
         page.reload()
         expect(page.locator("#connection")).to_have_text("Connected")
         eventually(lambda: api.get(f"/sessions/{name}").status_code == 404)
@@ -288,7 +236,10 @@ def test_a_checkpoint_behind_a_key_and_then_no_service(browser, tmp_path):
         server.process.kill()
         expect(page.locator("#service-error")).to_contain_text("does not answer")
         expect(page.locator("#session-state")).to_have_text("Out of date")
-        expect(page.locator("#try-error")).to_contain_text(f"DELETE /sessions/{name}")
+        with forked(tmp_path, *flags, key=KEY, port=server.port):
+            expect(page.locator("#session-state")).to_have_text("Live")
+            expect(page.locator("#sessions a[title=rig]")).to_have_text(re.compile("rig.*new.*Stored"))
+            expect(page.locator("#try-error")).to_be_hidden()
 
 
 def test_the_page_recovers_when_the_service_is_back(page):
@@ -300,91 +251,99 @@ def test_the_page_recovers_when_the_service_is_back(page):
     expect(page.locator("#service-error")).to_be_hidden()
 
 
-def drop(page, *paths):
-    """Drop files or folders as a file manager does."""
-    tools, box = page.context.new_cdp_session(page), page.locator("#drop").bounding_box()
-    data = {"items": [], "files": [str(path) for path in paths], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        tools.send(
-            "Input.dispatchDragEvent", {"type": kind, "x": box["x"] + 9, "y": box["y"] + 9, "data": data}
-        )
+def test_feedback_is_scored_and_drawn_and_calibrations_can_be_undone_and_deleted(page, api):
+    calibrate(api, "rig")
+    flat = day().emg.copy()
+    flat[:, 0] = 0
+    windows = [{"spikes": day().spikes.tolist(), "emg": flat.tolist()}]
+    second = calibrate(api, "rig", windows=windows, force=True)
+    decode(api, "rig", day().spikes[:100])
+    truth = day().emg[:80]
+    live = api.post("/feedback?session_id=rig", json={"start": 0, "emg": truth.tolist()}).json()
+    expect(page.locator("#r2-live")).to_have_text(f"R² {live['r2_live']:.2f}".replace("-", "−"))
+    expect(page.locator("#session-layout")).to_have_text(re.compile("^linear .* not recorded$"))
+    for trace, muscle in zip(plotted(page, "traces")[1:4], truth.T, strict=True):
+        assert np.corrcoef(trace[:80], muscle)[0, 1] == pytest.approx(1) and np.isnan(trace[80:]).all()
+
+    expect(page.locator("#calibrations li")).to_have_count(2)
+    expect(page.locator("#calibrations .problem").first).to_have_text(second["problems"][0]["detail"])
+    page.click("#undo")
+    expect(page.locator("#calibrations li")).to_have_count(1)
+    expect(page.locator("#undo")).to_be_disabled()
+    assert not api.get("/sessions/rig").json()["calibration"]["problems"]
+    page.click("#delete")
+    expect(page.locator("#empty")).to_contain_text("No sessions yet")
+    assert session_ids(api) == [] and page.questions == ["confirm", "confirm"]
 
 
-def report_of(page):
-    page.click("#make-report")
-    expect(page.locator("#report")).to_be_visible()
-    return page.frame_locator("iframe").locator("body")
-
-
-def downloaded(page):
-    with page.expect_download() as download:
-        page.click("#download")
-    return download.value.path().read_text("utf-8")
-
-
-def test_files_give_a_report_that_can_be_downloaded(page, api, tmp_path):
-    names = [MARKUP, *(f"sub-{number}" for number in range(1, 6))]
-    files = [write_table(tmp_path / f"{name}.csv", r_matrix(number)) for number, name in enumerate(names)]
-    table = tmp_path / "people.csv"
-    table.write_text("id,site\n" + "".join(f"{name},Utrecht\n" for name in names))
-    page.click("#to-connectomes")
-    page.set_input_files("#files", [*files, table])
-    page.set_input_files("#phenotype", table)
-    expect(page.locator("#chosen-names")).to_contain_text(MARKUP)
-    report = report_of(page)
-    for text in (*names, "Utrecht"):
-        expect(report).to_contain_text(text)
-    expect(report).not_to_contain_text("people.csv")
-    assert page.get_attribute("iframe", "sandbox") == "allow-same-origin"
-    report.get_by_role("link", name="All scans").click()
-    expect(report.locator("#scans")).to_be_in_viewport()
-    assert "sub-5" in downloaded(page)
-    assert is_no_wider_than_a_phone(page)
-    page.click("#clear")
-    expect(page.locator("#report")).to_be_hidden()
-    expect(page.locator("#make-report")).to_be_disabled()
-
-
-@pytest.mark.parametrize("how", ["drop", "pick"])
-def test_a_pipeline_folder_gives_the_commands_report(page, tmp_path, how):
-    folder = tmp_path / "xcp_d"
-    for number in range(3):
-        write_xcpd_run(folder / f"sub-{number}" / "func", f"sub-{number}_task-rest", series_of(number))
-    for name in ("sub-0/anat/volumes.csv", "sub-0.html", ".hidden.csv"):
-        write_table(folder / name, np.ones(3))
-    for number in range(120):  # A browser lists a folder a hundred entries at a time.
-        (folder / f"note{number}.md").touch()
-    page.click("#to-connectomes")
-    if how == "drop":
-        drop(page, folder)
-    else:
-        page.set_input_files("#folder", folder)
-    expect(page.locator("#chosen-count")).to_contain_text("33 files")
-    expect(page.locator("#passed-over")).to_contain_text("126 files")
-    expect(report_of(page)).to_contain_text("sub-2")
-    dispatch(["cohort", str(folder), "--out", str(tmp_path / "out"), "--device", "cpu"])
-    assert downloaded(page) == (tmp_path / "out" / "report.html").read_text("utf-8")
-
-
-def test_a_refusal_is_shown_and_an_option_mends_it(page, tmp_path):
-    file = write_table(tmp_path / "hollow.csv", r_matrix() - np.eye(100))
-    page.click("#to-connectomes")
-    drop(page, file)
-    with page.expect_response("**/abide/report") as refusal:
-        page.click("#make-report")
-    expect(page.locator("#report-error")).to_contain_text(
-        refusal.value.json()["detail"].removeprefix("File 1")
+def test_refused_bins_say_why_and_ages_go_by_the_services_clock(page, api):
+    page.clock.set_system_time(time.time() + 40 * 3600)
+    api.post("/decode?session_id=rgi", json={"spikes": [0] * 24})
+    expect(page.locator("#empty")).to_contain_text(
+        re.compile(r"Bins were refused \d+ s ago.*calibrate first")
     )
-    page.select_option("[name=values]", "r")
-    expect(report_of(page)).to_contain_text("hollow")
-    expect(page.locator("#report-error")).to_be_hidden()
+    api.delete("/sessions/rgi")
+    calibrate(api, "rig")
+    decoder = load_decoder("linear")
+    fit = load_calibration(decoder, api.get("/sessions/rig/calibration").content)
+    old = dump_calibration(decoder, fit._replace(made_at=fit.made_at - 13 * 3600))
+    api.put("/sessions/rig/calibration", content=old)
+    page.click("#sessions a[title=rig]")
+    expect(page.locator("#advice")).to_contain_text("too old to begin on")
+    expect(page.locator("#r2-note")).to_contain_text("13 h ago")
+    refusal = api.post("/decode?session_id=rig", json={"spikes": [0] * 24}).json()
+    expect(page.locator("#refusal")).to_contain_text(refusal["detail"])
+    expect(page.locator("#sessions a[title=rig]")).to_contain_text("Bins refused")
+    api.post("/decode?session_id=rig&reuse=true", json={"spikes": day().spikes[0].tolist()})
+    expect(page.locator("#refusal")).to_be_hidden()
 
 
-def test_an_upload_past_the_limit_is_never_sent(page, tmp_path):
-    file = write_table(tmp_path / "huge.csv", true_z())
-    os.truncate(file, 257 * 2**20)
-    page.click("#to-connectomes")
-    drop(page, file)
-    page.click("#make-report")
-    expect(page.locator("#report-error")).to_contain_text("256 MiB")
-    assert {request.method for request in page.asked} == {"GET"}
+def test_a_silent_array_and_a_stopped_rig_both_show_beside_the_plots_on_a_phone(page, api):
+    calibrate(api, "rig")
+    decode(api, "rig", np.zeros((100, 24), int))
+    expect(page.locator("#drift")).to_have_text("No signal")
+    expect(page.locator("#session-state")).to_have_text(re.compile("Stopped .* ago.*Signal lost"))
+    eventually(lambda: is_no_wider_than_a_phone(page))
+    page.locator("#traces").evaluate("plot => plot.scrollIntoView({block: 'center'})")
+    for part in ("#traces", "#advice"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=0.9)
+
+
+def test_links_focus_and_a_new_rig_after_a_dead_one(page, api, server):
+    for name in ("a", "c"):
+        calibrate(api, name)
+    page.goto(f"{server.url}/#decoding/c/")
+    expect(page.locator("#session-id")).to_have_text("c")
+    page.focus("#sessions a[title=c]")
+    calibrate(api, "b")
+    api.delete("/sessions/a")
+    expect(page.locator("#sessions a > :first-child")).to_have_text(["b", "c"])
+    expect(page.locator("#sessions a[title=c]")).to_be_focused()
+    api.delete("/sessions/c")
+    expect(page.locator("#session-id")).to_have_text("b")
+    page.goto(f"{server.url}/#decoding/b/c")
+    expect(page.locator("#empty")).to_contain_text("Cannot show b/c")
+
+
+def test_an_outage_pauses_the_simulation_and_one_stopped_meanwhile_is_deleted_later(page, api):
+    name = try_it(page)
+    for stop in (False, True):
+        page.context.set_offline(True)
+        expect(page.locator("#try-note")).to_contain_text("waiting for the service")
+        reached = api.get(f"/sessions/{name}").json()["next"]
+        if stop:
+            page.click("#stop")
+            expect(page.locator("#try")).to_be_enabled()
+        page.context.set_offline(False)
+        if not stop:
+            eventually(lambda bins=reached: api.get(f"/sessions/{name}").json()["next"] > bins + 50)
+    eventually(lambda: session_ids(api) == [])
+    expect(page.locator("#try-error")).to_be_hidden()
+
+
+def test_an_error_of_the_simulation_can_be_dismissed(page):
+    page.route("**/calibrate?*", lambda route: route.fulfill(status=422, json={"code": "x", "detail": "No."}))
+    page.click("#try")
+    expect(page.locator("#try-error")).to_contain_text("The simulation stopped. No.")
+    page.click("#dismiss")
+    expect(page.locator("#try-error")).to_be_hidden()
