@@ -24,8 +24,9 @@ from cortexserve import __version__
 DESCRIPTION = """Spikes to muscle activity in real time, and fMRI connectome embeddings and QC.
 For research only, never diagnosis.
 
-Open a route and press **Execute**. The examples run from the top down, since `/decode` needs a calibrated session. If
-the service has a key, press **Authorize** first. Live rigs can also use the WebSocket `/decode/stream`."""
+Open a route and press **Execute**. The examples run from the top down, since `/decode` needs a calibrated
+session. If the service has a key, press **Authorize** first. Live rigs can also use the WebSocket
+`/decode/stream`."""
 
 
 def create_app(settings: Settings | None = None, service: Service | None = None) -> FastAPI:
