@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cortexserve.errors import InputError
-from cortexserve.recording import write_recording
+from cortexserve.recording import read_recording, write_recording
 from models.emg.decoders.loading import load_model
 from models.emg.decoders.stream import _Smooth, drop
 from models.emg.scores import r2
@@ -95,3 +95,16 @@ def test_cortexfm_on_a_cpu_says_how_long_it_will_take_before_any_step(tmp_path, 
         "2 minutes",
         "3 days",
     ]
+
+
+def test_a_real_signed_force_trains_like_emg(real_data, tmp_path):
+    force = np.load(real_data / "lab/forces.npz")["spike_20120821"]
+    recording = replace(
+        read_recording(real_data / "miller/spike_20120821.npz"), emg=force, muscles=("x", "y")
+    )
+    write_recording(tmp_path / "force.npz", recording)
+    paths = ["--data", str(tmp_path / "force.npz"), "--out", str(tmp_path / "out")]
+    pretrain.main([*paths, "--model", "stream", "--config", "small", "--steps", "100"])
+    model = load_model(tmp_path / "out")
+    assert min(held_out_r2(model, recording)) > 0.6
+    assert (model.emg_units.low < 0).all()

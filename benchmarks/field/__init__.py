@@ -1,0 +1,1 @@
+"""Our decoders beside others', on the same days, calibration and feedback."""
