@@ -1,6 +1,6 @@
 """R², time per bin and time to train of our decoders and of others, on one core.
 
-python -m benchmarks.field --train DAY... --later DAY... --stream runs/stream --budget 90
+python -m benchmarks.field --train DAY... --later DAY... --stream runs/stream --budget 70
 """
 
 import argparse
@@ -29,7 +29,7 @@ def main() -> None:
     add("--later", type=Path, nargs="+", required=True, help="the later days")
     add("--stream", nargs="*", default=[], help="checkpoints that were trained on the training days")
     add("--others", nargs="*", choices=["linear", *PEERS], default=["linear", *PEERS])
-    add("--budget", type=float, default=90, help="core-seconds of training for the LSTM and for POYO")
+    add("--budget", type=float, default=70, help="core-seconds of training for the LSTM and for POYO")
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     torch.set_num_threads(1)

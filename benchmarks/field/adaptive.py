@@ -3,7 +3,6 @@ smoothed z-scores that `linear` reads."""
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
 
 import numpy as np
 from ezmsg.baseproc import SampleTriggerMessage
@@ -50,7 +49,7 @@ class Adaptive:
 
 def adaptive(parts: Sequence[Recording], budget_s: float) -> Contender:
     """0.01 is its default rate. A training day gets about one pass over its bins."""
-    settings = [{"rate": rate, "updates": updates} for rate, updates in product((0.003, 0.01, 0.03), [120])]
+    settings = [{"rate": rate, "updates": 120} for rate in (0.003, 0.01, 0.03)]
     best = best_setting(Adaptive, settings, parts[:2])
     return Contender(
         lambda part: Adaptive(part, best["rate"], len(part) // bins(part, 1)),
