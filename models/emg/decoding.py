@@ -47,7 +47,7 @@ def decode_batch(
     _check_finite(prediction)
     # Copies, since a view would keep the whole batch's memory alive in an idle session.
     kept = map(np.ndarray.copy, after), map(np.ndarray.copy, readout(features, prediction))
-    return list(map(Step, *kept, features, prediction))
+    return list(map(Step._make, zip(*kept, features, prediction, strict=True)))
 
 
 def _check_finite(prediction: np.ndarray) -> None:

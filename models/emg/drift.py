@@ -67,8 +67,20 @@ class DriftMonitor:
 
         `drift` is then up to date.
         """
-        self._count(spikes)
-        lost = self._silence.observe(spikes if self._wiring is None else arrange(spikes, self._wiring))
+        silence, arranged = self._silence, spikes if self._wiring is None else arrange(spikes, self._wiring)
+        if len(spikes) == 1 and self._filled + 1 < len(self._second):
+            self._second[self._filled] = spikes
+            self._filled += 1
+        else:
+            self._count(spikes)
+        # The usual live bin, settled without numpy.
+        if (
+            len(spikes) == 1
+            and not silence.shortfall
+            and arranged.size - arranged.tobytes().count(0) >= silence.quiet
+        ):
+            return None
+        lost = silence.observe(arranged)
         if self._silence.lost != self.drift.signal_lost:
             self._tell(self._found)
         return lost
@@ -87,10 +99,6 @@ class DriftMonitor:
             self.drift = replace(self.drift, signal_lost=True)
 
     def _count(self, spikes: np.ndarray) -> None:
-        if len(spikes) == 1 and self._filled + 1 < len(self._second):
-            self._second[self._filled] = spikes
-            self._filled += 1
-            return
         taken = 0
         while taken < len(spikes):
             part = spikes[taken : taken + len(self._second) - self._filled]

@@ -120,7 +120,7 @@ class Session(BaseSession):
                 f"Each bin must hold {width} counts, one per unit, but these hold {counts.shape[1]}.",
                 "wrong_width",
             )
-        if self.next == 0 or self.fit is None:
+        if self.next == 0 or not (self.uncalibrated or self.fit):
             self.check_footing(self.reuse, self.uncalibrated)
 
     def check_footing(self, reuse: bool, uncalibrated: bool) -> None:

@@ -30,10 +30,7 @@ class Silence:
     def observe(self, spikes: np.ndarray) -> np.ndarray | None:
         """Take in uint8 counts (bins, units). Gives the bins in which the signal is lost, or None for
         none."""
-        if len(spikes) == 1:
-            firing = [spikes.size - spikes.tobytes().count(0)]
-        else:
-            firing = np.count_nonzero(spikes, axis=1).tolist()
+        firing = np.count_nonzero(spikes, axis=1).tolist()
         if not self.shortfall and min(firing, default=0) >= self.quiet:
             return None
         lost = np.zeros(len(spikes), bool)

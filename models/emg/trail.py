@@ -19,27 +19,29 @@ class Trail:
     It holds the bins from `_first` to before `end`, up to `reach` of them and `LEAD_BINS` more.
     """
 
-    __slots__ = ("_emg", "_first", "_spikes", "began_at", "end", "reach", "unbroken_from")
+    __slots__ = ("_emg", "_first", "_grows_at", "_spikes", "began_at", "end", "reach", "unbroken_from")
 
     def __init__(self, start: int, width: int, muscles: int, bin_size_s: float) -> None:
         self.reach = max(limits.REPEAT_BINS, math.ceil((limits.FEEDBACK_S + SPARE_S) / bin_size_s))
         self._spikes, self._emg = np.zeros((1, width), np.uint8), np.zeros((1, muscles), np.float32)
         self._first = self.end = self.unbroken_from = start
+        self._grows_at: float = start + 1
         self.began_at = time.monotonic()
 
     def add(self, start: int, spikes: np.ndarray, emg: np.ndarray) -> None:
+        if start == self.end and len(spikes) == 1 and start < self._grows_at:
+            row, self.end = start % len(self._emg), start + 1
+            self._spikes[row], self._emg[row] = spikes, emg
+            return
         length, end, most = len(self._emg), start + len(spikes), self.reach + LEAD_BINS
-        if length < most and end - self._first > length:
+        if end > self._grows_at:
             self.resize(length := min(most, max(end - self._first, 4 * length)))
         if start != self.end:
             self._emg[np.arange(max(self.end, start - length), start) % length] = np.nan
             self.unbroken_from = start
         self.end = end
-        if len(spikes) == 1:
-            self._spikes[start % length], self._emg[start % length] = spikes, emg
-        else:
-            rows = np.arange(max(start, end - length), end) % length
-            self._spikes[rows], self._emg[rows] = spikes[-length:], emg[-length:]
+        rows = np.arange(max(start, end - length), end) % length
+        self._spikes[rows], self._emg[rows] = spikes[-length:], emg[-length:]
 
     def between(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """The counts and the decoded EMG of these bins."""
@@ -51,6 +53,7 @@ class Trail:
     def resize(self, length: int) -> None:
         spikes, emg = self.between(self.end - length, self.end)
         self._first = max(self._first, self.end - min(length, len(self._emg)))
+        self._grows_at = self._first + length if length < self.reach + LEAD_BINS else math.inf
         self._spikes, self._emg = (np.roll(part, self.end % length, axis=0) for part in (spikes, emg))
 
     def trim(self) -> None:

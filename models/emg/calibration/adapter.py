@@ -20,7 +20,9 @@ BIN_WORTH, COUNTED_BINS = 0.2, 1200
 # Adam's steps and their rates, for a unit's own part and for the others. The last half are averaged.
 STEPS, BATCH_BINS, OWN_RATE, RATE = 80, 600, 2e-2, 1e-3
 # The penalty on the change, for a minute of bins, and the share of the units that each window lacks.
-PULL, DROPOUT = 0.1, 0.1
+PULL, DROPOUT = 0.15, 0.15
+# Added to each muscle's share of unexplained variance, so that none takes over the fit.
+LEAST_ERROR = 0.05
 
 
 class Windows:
@@ -118,11 +120,15 @@ def refine(network: Adaptable, windows: Windows, start: np.ndarray) -> np.ndarra
 
 
 def _by_prediction(prediction: np.ndarray, emg: np.ndarray, scored: np.ndarray) -> np.ndarray:
-    """The gradient of the mean squared error that is left after each muscle's best gain and offset."""
+    """The gradient of the mean log of the error that is left after each muscle's best gain and offset.
+
+    So a muscle counts for as much as it can be told from noise, and clean labels move the adapter further.
+    """
     weights = scored.astype(np.float32)
     counts = np.maximum(weights.sum(axis=(0, 1)), 1)
     own, labels = (
         (part - (part * weights).sum(axis=(0, 1)) / counts) * weights for part in (prediction, emg)
     )
     gain = np.maximum((own * labels).sum(axis=(0, 1)), 0) / ((own**2).sum(axis=(0, 1)) + 1e-6)
-    return 2 * gain * (gain * own - labels) / counts.sum()
+    residual = gain * own - labels
+    return 2 * gain * residual / ((residual**2).sum(axis=(0, 1)) / counts + LEAST_ERROR) / counts.sum()

@@ -53,8 +53,11 @@ def dead_array(bins: Bins, usual: UnitStatistics, most: float) -> Problem | None
     )
 
 
-def lag_behind_units(bins: Bins) -> Problem | None:
-    """Needs no decoder: whatever their tuning, units vary with the EMG most at a short lead."""
+def lag_behind_units(bins: Bins, r2: float) -> Problem | None:
+    """Needs no decoder: whatever their tuning, units vary with the EMG most at a short lead.
+
+    Regular trials can mimic a lag. EMG that fits well, by its cross-validated `r2`, is at least not early.
+    """
     assert bins.emg is not None
     bin_size_s = bins.layout.bin_size_s
     counts = np.where(bins.live[:, None], np.sqrt(bins.spikes.clip(max=15), dtype=np.float32), np.nan)
@@ -73,6 +76,7 @@ def lag_behind_units(bins: Bins) -> Problem | None:
     chance = np.median(coupling)
     # With few pairs of a unit and a muscle, chance itself varies more from lag to lag.
     clear = chance * max(CLEAR_COUPLING, 7 * np.sqrt(2 / (units.shape[1] * emg.shape[1])))
+    coupling = np.where((lags < 0) & (r2 > POOR_FIT), chance, coupling)
     return _out_of_step(coupling - chance, lags * size * bin_size_s, LEAD_S, clear, IN_STEP_WITH_UNITS)
 
 

@@ -223,6 +223,8 @@ class _Afresh:
         if trial:
             # Changed units also part a muscle from its output, but then it can be fitted anew.
             faulty |= trial.faulty & np.array([(score or 0) < 0.2 for score in report.r2_per_muscle])
+        # If no muscle is left, the fault is in the whole, and its score will say so.
+        faulty &= np.isfinite(bins.labels[:, ~faulty]).any()
         problems, self._bins = checks.unused(bins, faulty), bins.without(faulty)
         if faulty.any():
             self._plain, report = fitting.fit_plainly(decoder, self._bins, self._previous)
@@ -234,7 +236,16 @@ class _Afresh:
         assert score is not None
         if usual and (fault := checks.dead_array(bins, usual.statistics, checks.MOSTLY_DEAD_WITH_EMG)):
             return [fault]
-        if fault := checks.lag_behind_units(bins):
+        own = self._decoder.uncalibrated
+        output = own.readout(*bins.through(self._decoder, self._plain.scaling)) if own else None
+        # A checkpoint whose own output follows the EMG in step knows better than the units do.
+        in_step = output is not None and checks.agreement(bins.labels, output) > checks.FOLLOWS
+        fault = (
+            checks.lag_behind_output(bins, output)
+            if output is not None and in_step
+            else checks.lag_behind_units(bins, score)
+        )
+        if fault:
             return [fault]
         if checks.is_still_alone(bins.labels, score):
             return [checks.TOO_STILL]
@@ -244,8 +255,7 @@ class _Afresh:
                 "EMG belong together, or record for longer."
             )
             return [Problem("no_fit", detail)]
-        if own := self._decoder.uncalibrated:
-            output = own.readout(*bins.through(self._decoder, self._plain.scaling))
+        if output is not None:
             return list(filter(None, [checks.swapped_muscles(bins, output)]))
         # With no readout to fall back on, the muscle would be a constant.
         return (

@@ -47,6 +47,7 @@ def output(session, spikes=REST.spikes):
         ("emg_misaligned", NEW.spikes, np.roll(NEW.emg, 16, axis=0)),
         ("emg_misaligned", NEW.spikes, np.roll(NEW.emg, -16, axis=0)),
         ("emg_unrelated", NEW.spikes, np.random.default_rng(0).permutation(NEW.emg)),
+        ("emg_unrelated", NEW.spikes, np.random.default_rng(0).permutation(NEW.emg) * [1, np.nan, np.nan]),
         ("emg_unit_changed", NEW.spikes, NEW.emg * [np.nan, 1e-4, 1e-4]),
         ("too_little_movement", DAY.spikes[QUIET], DAY.emg[QUIET]),
         ("array_silent", NEW.spikes * (np.arange(UNITS) < 5), None),
