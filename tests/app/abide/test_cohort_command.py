@@ -2,6 +2,7 @@ import base64
 import csv
 import io
 import json
+import zipfile
 from contextlib import redirect_stdout
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -268,3 +269,27 @@ def test_real_files_of_other_tools(real_data, tmp_path):
     found = json.loads(run(real_data / "connectomes", "--out", tmp_path / "out", "--json"))
     assert found["scans"] == 5 and "Labels" in found["unreadable"][0]["file"]
     assert all("7-network order" in text for text in table(tmp_path, "subjects").read_as)
+
+
+def test_the_route_takes_a_target_and_gives_all_outputs_as_a_zip(client):
+    people = simulate_cohort(24, sites=2, effect=0.3)
+    files = {"study.npz": as_npz(X=people.vectors, subject=people.ids, site=people.sites)}
+    rows = {
+        "id": people.ids,
+        "arm": np.where(people.labels, MARKUP, "control"),
+        "age": people.phenotype["age"],
+    }
+    phenotype = pd.DataFrame(rows).to_csv(sep="\t", index=False).encode()
+    offered = answer(upload(client, "read", files, phenotype))
+    assert offered["targets"] == [{"name": "arm", "kind": "groups", "groups": [MARKUP, "control"]}]
+    assert {"name": "arm", "kind": "text", "values": {MARKUP: 12, "control": 12}} in offered["variables"]
+    parts = [
+        ("files", *files.items()),
+        ("phenotype", ("p.tsv", phenotype)),
+        ("exclude", ("x.txt", b"sub-0001")),
+    ]
+    fields = {"target": "arm", "groups": [MARKUP, "control"], "covariates": ["age"], "format": "zip"}
+    archive = zipfile.ZipFile(io.BytesIO(client.post("/abide/report", files=parts, data=fields).content))
+    summary = json.loads(archive.read("summary.json"))
+    assert archive.namelist() == outputs.NAMES and b"<b onclick" not in archive.read("report.html")
+    assert (summary["result"]["people"], summary["options"]["covariates"]) == (23, ["age"])

@@ -180,3 +180,21 @@ def test_cortex_trains_on_a_gpu(cohort):
     recipe = replace(RECIPES["teacher"], steps=30, synthetic=100)
     model = fit_cortex(training, CortexConfig(edges=120, **SIZES), recipe, torch.device("cuda"))
     assert roc_auc_score(unseen.labels, logits(assess(model, unseen))) > 0.85
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--model=tangent"],
+        ["--config", CONFIG, "--steps=2"],
+        ["--config", CONFIG, "--steps=2", "--recipe=card"],
+    ],
+)
+def test_a_measure_is_learnt_in_its_own_units(train, cohort, options):
+    data = replace(cohort, phenotype={"iq": 100 + 30 * cohort.labels + np.arange(120) % 3 * 10})
+    model = train("--target=iq", *options, *["--cross-validate"] * (len(options) == 1), data=data)
+    figures, (first,) = model.metrics["held_out"]["pooled"], assess(model, cohort.take([0]))
+    assert (
+        model.describe()["covariates"] == ["mean_fd"] and first.asd_score is None and 80 < first.logit < 150
+    )
+    assert "--recipe=card" in options or figures["mae"] < 0.6 * figures["mae_of_mean"]
