@@ -14,7 +14,6 @@ import numpy as np
 
 from cortexserve.cohort import read_cohort
 from models.connectome import Target
-from models.connectome.accuracy import score_report
 from models.connectome.covariates import terms_of
 from models.connectome.fitting.offsets import site_rows
 from models.connectome.fitting.sample import Sample
@@ -64,9 +63,7 @@ def run(cohort, features, target, values, seed, edges):
     low, high = result["interval"]
     claims = {"p < 0.05": result["p"] < 0.05, "interval misses chance": not low <= result["chance"] <= high}
     if target.groups:
-        pooled = score_report(sample.cohort, found.logits[sample.person], np.zeros(len(cohort), int), target)[
-            "pooled"
-        ]
+        pooled = found.accuracy(np.zeros(len(cohort), int))["pooled"]
         claims["pooled interval misses"] = not pooled["auc_interval"][0] <= 0.5 <= pooled["auc_interval"][1]
         claims["accuracy less majority"] = pooled["accuracy"] - pooled["majority_rate"]
     if edges:

@@ -8,7 +8,6 @@ import numpy as np
 
 from cortexserve.cohort import Cohort, Files
 from cortexserve.errors import InputError
-from models.connectome.accuracy import score_report
 from models.connectome.analysis.applying import apply_model
 from models.connectome.analysis.planning import plan, target_for
 from models.connectome.analysis.results import Results
@@ -117,9 +116,7 @@ def _check(study: Study, progress: Progress) -> None:
 def _test(study: Study, progress: Progress) -> None:
     sample, options, found = study.sample, study.options, study.prediction
     if found:
-        logits = np.where(found.sample.person >= 0, found.logits[found.sample.person], np.nan)
-        folds = None if study.folds is None else study.folds[study.rows]
-        study.accuracy = score_report(sample.cohort, logits, folds, sample.target)
+        study.accuracy = found.accuracy(None if study.folds is None else study.folds[study.rows])
         study.baselines = baselines(found, options.covariates, options.seed)
     if can_predict(sample, "all"):
         progress("Testing each edge", 0, 1)

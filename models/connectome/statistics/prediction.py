@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from models.connectome.accuracy import within_sites
+from models.connectome.accuracy import score_report, within_sites
 from models.connectome.covariates import MOTION, code, terms_of
 from models.connectome.fitting.ridge import basis_of, residuals
 from models.connectome.fitting.sample import Sample, site_lines
@@ -48,6 +48,17 @@ class Prediction:
             "people": len(self.sample),
             "permutations": len(self.null),
         }
+
+    def accuracy(self, folds: np.ndarray | None) -> dict[str, Any]:
+        """`score_report`, given each scan's fold if there was a fit."""
+        sample = self.sample
+        logits = np.where(sample.person >= 0, self.logits[sample.person], np.nan)
+        report = score_report(sample.cohort, logits, folds, sample.target)
+        if len(self.null) and (ends := report["pooled"].get("auc_interval")):
+            # Only the shuffles show how far below chance a small sample's AUC tends to fall.
+            low, high = interval(report["pooled"]["auc"], self.null, "auc")
+            ends[:] = min(ends[0], low), max(ends[1], high)
+        return report
 
 
 def repeats_for(people: int) -> int:
