@@ -27,13 +27,14 @@ def add_options(parser: Parser) -> None:
     add("--out", type=Path, help="the folder to write; a new NAME-replay by default")
     parser.add_flag("--overwrite", "replace earlier results in --out")
     add("--decoder", metavar="NAME", help="which of the service's decoders; its first by default")
+    add("--session", metavar="ID", help="a new session's name, to watch it in the console; random by default")
     parser.add_url()
     parser.add_json()
 
 
 def run(options: Namespace) -> None:
     from app.commands.replay_results import save_results, summarise
-    from app.commands.replay_run import run_replay
+    from app.commands.replay_run import new_session, run_replay
     from cortexserve import Client
     from cortexserve.client.transport import check_seconds
     from cortexserve.recording import read_recording
@@ -58,9 +59,8 @@ def run(options: Namespace) -> None:
             raise InputError(f"{recording} has no EMG to calibrate on. Pass", option="labels", value=False)
         if options.feedback and not rest.muscles:
             raise InputError("The recording has no EMG to send: leave out --feedback.")
-        replay = run_replay(
-            client, decoder["name"], start, rest, options.labels, options.real_time, options.feedback
-        )
+        session = new_session(client, options.session, decoder["name"])
+        replay = run_replay(session, start, rest, options.labels, options.real_time, options.feedback)
     summary = {"recording": str(recording), "decoder": decoder["name"], **summarise(replay), "out": str(out)}
     save_results([out / name for name in FILES], replay, summary)
     if options.json:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cortexserve.client import CalibrationReport, Client, FeedbackReport, Session
 from cortexserve.commandline import progress
-from cortexserve.errors import CortexServeError
+from cortexserve.errors import ConflictError, CortexServeError, NotFoundError
 from cortexserve.recording import Recording, match_names
 
 
@@ -30,17 +30,21 @@ class Run:
     feedback: FeedbackReport | None = None
 
 
+def new_session(client: Client, name: str | None, decoder: str) -> Session:
+    """One that no rig uses, since a replay replaces its calibration and then deletes it."""
+    session = client.session(name or f"replay-{secrets.token_hex(8)}", decoder=decoder)
+    with suppress(NotFoundError):
+        session.info()
+        raise ConflictError(
+            f"The session {session.id} exists, and a replay would delete it. Choose another name."
+        )
+    return session
+
+
 def run_replay(
-    client: Client,
-    decoder: str,
-    start: Recording,
-    rest: Recording,
-    labels: bool,
-    real_time: bool,
-    feedback: bool,
+    session: Session, start: Recording, rest: Recording, labels: bool, real_time: bool, feedback: bool
 ) -> Run:
-    """Calibrate on `start` and stream `rest`, in a session of its own that is deleted afterwards."""
-    session = client.session(f"replay-{secrets.token_hex(8)}", decoder=decoder)
+    """Calibrate on `start` and stream `rest`. The session is deleted afterwards."""
     try:
         with progress("Calibrating", None):
             parts = start.stretches() or [start]

@@ -32,6 +32,18 @@ def test_feedback_is_scored_before_it_is_learned_from(replay):
     assert summary["feedback"]["learned_bins"] >= 400
 
 
+def test_its_session_can_be_named_but_not_as_a_rigs(replay, monkeypatch):
+    names, step = set(), Session.step
+    monkeypatch.setattr(
+        Session, "step", lambda session, counts: names.add(session.id) or step(session, counts)
+    )
+    replay("--session", "watched", "--seconds", 1)
+    with Client() as client:
+        rig = calibrated(client.session("in-use"))
+        assert "in-use exists" in replay("--session", "in-use").err
+        assert names == {"watched"} and rig.info()["calibrated"]
+
+
 def test_it_scores_only_unseen_unmasked_bins_and_leaves_no_trace(replay):
     with Client() as client:
         own = calibrated(client.session("day"))
