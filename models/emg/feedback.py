@@ -17,6 +17,8 @@ from models.emg.trail import LEAD_BINS, Trail
 SCORED_S = 60
 # A good day's minutes fall up to about 0.2 below its calibration's own score.
 FALL = 0.25
+# For that, a minute counts as varying by at least this share of what the calibration did.
+LEAST_VARIANCE = 0.5
 # The readout learns from this much feedback at a time.
 LESSON_S = 5.0
 # While learning is held up, only so much of the newest feedback waits for it.
@@ -93,7 +95,7 @@ class Feedback:
         error, total = self._squares()
         if calibration.evidence:
             # At rest there is little to explain, so R² is low though the error is small.
-            usual = calibration.evidence.emg_variance * self._sums[:, 0].sum(axis=0)
+            usual = LEAST_VARIANCE * calibration.evidence.emg_variance * self._sums[:, 0].sum(axis=0)
             total = usual if usual.sum() > total.sum() else total
         if not total.any():
             return False

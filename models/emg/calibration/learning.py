@@ -20,7 +20,8 @@ from models.emg.scores import r2
 # A lesson must agree with the output by this share of what the calibration's bins did. In a few seconds wrong
 # EMG can do so by chance, so after one that was wrong it takes more.
 TRUST, TRUST_AFTER_FAULT = 0.5, 0.8
-WRONG_EMG = ("emg_unrelated", "emg_misaligned", "emg_columns_swapped")
+SWAPPED, PLAINLY_FITS = "emg_columns_swapped", 0.5
+WRONG_EMG = ("emg_unrelated", "emg_misaligned", SWAPPED)
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,14 @@ def learn(decoder: Decoder, current: Fit, lesson: Lesson) -> Fit:
         name for last in lesson.last_problems if last.code == "emg_channel_faulty" for name in last.muscles
     ]
     faults, faulty = checks.screen(bins, output, old, TRUST_AFTER_FAULT if wary else TRUST, suspects)
+    # Muscles often move together, so columns once seen swapped stay so until the EMG plainly fits the output.
+    swapped = [problem for problem in lesson.last_problems if problem.code == SWAPPED][:1]
+    if not faults and (r2(bins.labels, output) or 0) < PLAINLY_FITS:
+        faults = swapped
     problems, emg = checks.unused(bins, faulty), np.where(faulty, np.nan, bins.labels)
     if faults:
         # Rest says nothing either way, so the doubts about the EMG before it stand.
-        doubts = lesson.last_problems if faults == [checks.TOO_STILL] else problems
+        doubts = lesson.last_problems if faults == [checks.TOO_STILL] else [*swapped, *problems]
         return kept(*dict.fromkeys([*faults, *doubts]))
     new = add_bins(old, features, prediction, emg, follow=True)
     assert new.evidence
