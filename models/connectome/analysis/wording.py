@@ -42,7 +42,8 @@ def findings(study: Study, summary: Summary) -> list[str]:
 
 def _headline(study: Study, summary: Summary) -> list[str]:
     if not (result := summary["result"]):
-        return []
+        untested = f"Nothing was tested: {study.sample.target.name} varies within no site."
+        return [f"{untested} Any accuracy may only tell the scanners apart."] if study.prediction else []
     target, measure, (low, high) = study.sample.target, MEASURES[result["measure"]], result["interval"]
     claim = "tell {} from {}".format(*target.groups) if target.groups else f"predict {target.name}"
     verdict = f"The connectomes {claim} better than chance"

@@ -175,7 +175,7 @@ def test_sites_confounded_with_diagnosis_refuse_the_default_offset(tmp_path):
         run_on(people, tmp_path)
     assert refused.value.worded(as_flag).endswith("Use --offsets controls or --offsets none.")
     assert not (tmp_path / "out").exists()
-    assert "tell the scanners apart" in run_on(people, tmp_path, "--offsets", "none")["notes"][0]
+    assert "tell the scanners apart" in run_on(people, tmp_path, "--offsets", "none")["findings"][0]
 
 
 def test_a_checkpoint_flags_a_new_site_once_or_estimates_it(tmp_path, checkpoint, model, new_site):
