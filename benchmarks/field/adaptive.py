@@ -1,4 +1,4 @@
-"""ezmsg-learn's adaptive regressor, with its default model. It has no memory of its own, so it is given the
+"""ezmsg-learn's adaptive regressor, with its default settings. It has no memory of its own, so it gets the
 smoothed z-scores that `linear` reads."""
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from ezmsg.baseproc import SampleTriggerMessage
 from ezmsg.learn.process.adaptive_linear_regressor import AdaptiveLinearRegressorTransformer
 from ezmsg.util.messages.axisarray import AxisArray
 
-from benchmarks.field.protocol import Contender, best_setting, bins
+from benchmarks.field.protocol import Contender, bins
 from cortexserve.recording import Recording
 from models.emg.decoders.linear import LinearDecoder
 from models.emg.scaling import measure_units
@@ -19,12 +19,12 @@ from training.emg.data import layout_of
 class Adaptive:
     """It takes `updates` steps on the calibration, each on a second's worth of bins drawn from it."""
 
-    def __init__(self, part: Recording, rate: float, updates: int) -> None:
+    def __init__(self, part: Recording, updates: int) -> None:
         self.layout, self.bank = layout_of(part), LinearDecoder()
         self.scaling = self.bank.scaling(measure_units(part.spikes, part.bin_size_s))
         self.state = self.bank.start(self.layout)[None]
         self.low, self.high = part.emg.min(0), part.emg.max(0)
-        self.regressor = AdaptiveLinearRegressorTransformer(model_kwargs={"learn_rate": rate})
+        self.regressor = AdaptiveLinearRegressorTransformer()
         features = self._features(part.spikes)
         for rows in np.random.default_rng(0).integers(len(part), size=(updates, bins(part, 1))):
             self.last = features[rows]
@@ -48,11 +48,5 @@ class Adaptive:
 
 
 def adaptive(parts: Sequence[Recording], budget_s: float) -> Contender:
-    """0.01 is its default rate. A training day gets about one pass over its bins."""
-    settings = [{"rate": rate, "updates": 120} for rate in (0.003, 0.01, 0.03)]
-    best = best_setting(Adaptive, settings, parts[:2])
-    return Contender(
-        lambda part: Adaptive(part, best["rate"], len(part) // bins(part, 1)),
-        partial(Adaptive, **best),
-        note=str(best),
-    )
+    """A training day gets about one pass over its bins, and a calibration two."""
+    return Contender(lambda part: Adaptive(part, len(part) // bins(part, 1)), partial(Adaptive, updates=120))
