@@ -100,6 +100,11 @@ class Sender:
                     if link is self.live and self._running:  # a rig goes on, so the bins keep their place
                         self._keep(counts)
                     raise
+            except ConflictError as error:
+                # The service may have lost its place. Catching up tells it that this is no new start.
+                if not (in_step and error.code in ("calibration_stale", "not_calibrated")):
+                    raise
+                sent = False
             except KeyboardInterrupt:
                 if sent:  # the bins may have arrived, so the next ones must not take their numbers
                     self._keep(counts)

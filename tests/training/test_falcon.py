@@ -189,7 +189,7 @@ def test_bad_bundling_writes_nothing(dandiset, one_day, tmp_path):
         write_bundle("linear", [one_day], out, CPU)
     noise = np.random.default_rng(0).random(day.emg.shape, np.float32)
     write_recording(one_day, replace(day, emg=noise), overwrite=True)
-    with pytest.raises(InputError, match="no better than the mean"):
+    with pytest.raises(InputError, match="rest or noise"):
         write_bundle("linear", [one_day], out, CPU)
     assert list(tmp_path.iterdir()) == [one_day]
 

@@ -23,7 +23,7 @@ from models.emg.decoder import Layout
 from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
 from models.emg.decoders.loading import load_model
 from tests.support.evaluation import CORTEXFM_SIZES, CPU, quick_model
-from training.evaluate.days import split_days
+from training.evaluate.days import shared_days
 from training.import_checkpoint import command as import_checkpoint
 from training.import_checkpoint.files import locate, read_tensors
 from training.import_checkpoint.matching import match_tensors
@@ -274,7 +274,7 @@ def test_a_cortexfm_that_reconstructs_is_imported_exactly(trained, tmp_path):
     assert_same(model.network.state_dict(), trained)
     assert (model.scaling, model.layout.muscles) == ("none", RECORDING.muscles)
     assert model.training["imported"]["key_map"]["spike_tokenizer.units"].endswith("unit_proj.weight.T")
-    [day], _ = split_days([RECORDING], model.layout, model.training, 10)
+    [[day]], _ = shared_days([RECORDING], [(model.layout, model.training)], 10)
     assert (day.group, day.start) == ("training days", 3500)
     assert model.training["recordings"][-1]["bins"] == 3000  # the output range was fitted on these
     with pytest.raises(InputError, match="choose another --out"):

@@ -38,6 +38,9 @@ FOLLOWS, UNRELATED = 0.65, 0.15
 
 
 TOO_STILL = Problem("too_little_movement", "These bins hold little but rest: record every movement.")
+REST_OR_NOISE = Problem(
+    TOO_STILL.code, "The EMG holds little but rest or noise: check its recording, and record every movement."
+)
 
 
 def dead_array(bins: Bins, usual: UnitStatistics, most: float) -> Problem | None:

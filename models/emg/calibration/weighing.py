@@ -248,7 +248,7 @@ class _Afresh:
         if fault:
             return [fault]
         if checks.is_still_alone(bins.labels, score):
-            return [checks.TOO_STILL]
+            return [checks.REST_OR_NOISE]
         if score <= 0:
             detail = (
                 f"The cross-validated R² is {score:.2f}, no better than a constant. Check that spikes and "

@@ -17,7 +17,7 @@ def test_a_change_of_model_neither_uses_nor_deletes_calibrations(tmp_path):
         calibrated(client, "s")
         exported = client.get("/sessions/s/calibration").content
     with in_process(tmp_path, decoder=second) as client:
-        assert post_bins(client, "s", BINS).json()["calibrated"] is False
+        assert post_bins(client, "s", BINS).json()["other_weights"] is True
         assert refusal(client.put("/sessions/s/calibration", content=exported)) == (409, "wrong_model")
         calibrated(client, "s", 1)
         assert client.delete("/sessions/s").status_code == 200
@@ -42,7 +42,7 @@ def test_an_idle_session_loses_only_its_buffer(tmp_path):
     with in_process(tmp_path, idle_s=0.05) as client:
         calibrated(client, "s")
         decoded(client, "s", BINS, 0)
-        wait_until(lambda: not client.get("/sessions").json()["sessions"])
+        wait_until(lambda: not client.get("/sessions").json()["sessions"][0]["in_memory"])
         late = post_bins(client, "s", BINS, len(BINS))
         assert refusal(late) == (409, "start_mismatch") and late.json()["expected"] == 0
         assert is_close(decoded(client, "s", BINS, 0), offline(BINS))
