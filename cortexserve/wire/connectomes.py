@@ -65,6 +65,9 @@ class Scored:
 
 @dataclass
 class EmbeddedSubject(Scored):
+    """`prediction` is the probability of the target's first group, or its value. Where it is null,
+    `withheld` says why. `read_as` says how the input was understood."""
+
     embedding: list[float]
 
 
@@ -181,6 +184,9 @@ class Subtypes(FromModel):
 
 @dataclass
 class ClusterAnswer(Subtypes):
+    """`clusters` is 1 where there are no subtypes, and `finding` says so in words. Compare `stability` with
+    `null_stability`, which data with no subtypes gets. `associations` are what the clusters follow."""
+
     subjects: list[Member]
 
 

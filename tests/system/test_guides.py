@@ -1,4 +1,4 @@
-"""The README and the four guides, with shorter trainings."""
+"""The README, the four guides and the client's examples, with shorter trainings."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import r2_score
 
+from app.cli import dispatch
 from tests.support.decoders import day, pretrain_arguments
 from tests.support.guides import Reader
 from tests.support.matlab import lab_struct, save_matlab
@@ -65,6 +66,15 @@ def test_training_the_two_cards_models(reader):
     assert r2_score(replayed["recorded"], replayed["predicted"], multioutput="variance_weighted") > 0.2
     [explained] = map(json.loads, reader.answers)
     assert explained["model"] == "cortex" and len(explained["edges"]) == 3
+
+
+def test_the_clients_examples(reader):
+    dispatch(["simulate", "demo", "--days", "1", "--seconds", "70", "--subjects", "12"])
+    reader.serve()
+    reader.follow("docs/client.md", until="BRAND rigs")
+    assert reader.names["result"].embeddings.shape == (12, 205)
+    replayed = np.load("day1-replay/predictions.npz")
+    np.testing.assert_allclose(reader.names["offline"], replayed["predicted"], atol=1e-3)
 
 
 def test_deployment(reader):

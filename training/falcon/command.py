@@ -26,7 +26,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = evaluate.add_argument
     add("--bundle", type=Path, required=True, metavar="DIR")
     add("--data", type=Path, default=os.environ.get("EVAL_DATA_PATH", "."), help="the dandiset or its parent")
-    add("--phase", choices=("minival", "test"), default="minival")
+    add("--phase", choices=("minival", "test"), default="minival", help="minival by default")
     add("--evaluation", choices=("local", "remote"), default="local", help="remote is for EvalAI")
     add("--batch-size", type=int, choices=range(1, 5), default=4, help="files decoded side by side (4)")
     bundle.add_device()

@@ -32,7 +32,8 @@ def _blocks(step: int) -> Blocks:
 
 
 # By the bytes of shared memory that a GPU must allow a block. The first is the best of a search on an H100.
-# The other takes the longest step through the hidden channels that fits the smaller GPUs.
+# The others take the longest step through the hidden channels that fits an A100, and an RTX card or L4.
+# With Triton 3.7.1, their largest launches ask for 207,872, 107,008 and 57,344 bytes.
 BLOCKS = {232_448: _blocks(128), 166_912: _blocks(64), 101_376: _blocks(32)}
 
 
