@@ -8,14 +8,14 @@ from app.decoding.runner import Runner
 from app.decoding.simulated import calibration_bins, layout_for, simulated_day
 from app.service import Service
 
-SITE = "example"
+NEW_SITE = {"site": "example", "replace": True}
 # Real bodies hold thousands of numbers, so these ask the service to simulate them.
 CONNECTOMES: dict[str, dict[str, Any]] = {
     "/abide/embed": {"simulated": 1},
     "/abide/qc": {"simulated": 3},
     "/abide/explain": {"simulated": 1},
     "/abide/cluster": {"simulated": 30},
-    "/abide/sites": {"simulated": 20, "site": SITE, "replace": True},
+    "/abide/sites": {"simulated": 20, **NEW_SITE},
     "/abide/read": {"simulated": 1},
     "/abide/variables": {"simulated": 40},
     "/abide/report": {"simulated": 40},
@@ -36,8 +36,8 @@ def with_examples(bare: dict[str, Any], service: Service) -> dict[str, Any]:
                     parameter["schema"] = {"type": "string", "enum": list(runners)}
                     if path == "/calibrate" and len(runners) > 1:
                         _give(parameter, {name: name for name in runners})
-                elif (parameter["name"], parameter["in"]) == ("site", "path"):
-                    parameter["example"] = SITE
+                elif path.startswith("/abide/sites") and parameter["name"] in NEW_SITE:
+                    parameter["example"] = NEW_SITE[parameter["name"]]
             content = operation.get("requestBody", {}).get("content", {}).get("application/json")
             if content and path in CONNECTOMES:
                 content["example"] = CONNECTOMES[path]

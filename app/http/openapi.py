@@ -45,6 +45,8 @@ def describe(app: FastAPI) -> dict[str, Any]:
             operation["responses"].pop("422", None)  # FastAPI's own shape, which we never send
             for content in operation.get("requestBody", {}).get("content", {}).values():
                 spec["components"]["schemas"] |= content["schema"].pop("$defs", {})
-    # /decode is first for the router, but a session begins with a calibration.
+    # In the order that they can be tried: a session begins with a calibration, and ends when it is deleted.
+    last = "/sessions/{session_id}"
     spec["paths"] = {"/calibrate": None} | spec["paths"]
+    spec["paths"][last] = spec["paths"].pop(last)
     return spec

@@ -9,7 +9,7 @@ from cortexserve.errors import ConflictError, InputError
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Drift, FeedbackReport, Problem, Window
 from models.emg.calibration.bins import MAX_EMG
-from models.emg.calibration.learning import Lesson
+from models.emg.calibration.learning import Lesson, doubt_after
 from models.emg.decoder import Calibration
 from models.emg.trail import LEAD_BINS, Trail
 
@@ -46,6 +46,7 @@ class Feedback:
         self._waiting: deque[tuple[int, np.ndarray, np.ndarray]] = deque()
         self._waiting_bins, self._gathered_to = 0, -1
         self.problems: list[Problem] = []
+        self._doubt = 0
 
     def add(self, trail: Trail, start: int, emg: np.ndarray, learn: bool) -> int:
         """Take the EMG from bin `start` on, and give how many bins were new. A repeated bin counts once."""
@@ -117,7 +118,8 @@ class Feedback:
         patience_s = max(0.0, min(seconds, 4 * LESSON_S) / 2 - (now - self._gathered_from))
         self._waiting.clear()
         self._waiting_bins, self._gathered_to, self._gathered_from = 0, -1, now
-        return Lesson(windows, self.problems, patience_s)
+        self._doubt = doubt_after(self._doubt, self.problems)
+        return Lesson(windows, self.problems, self._doubt, patience_s)
 
     def _gather(self, trail: Trail, numbers: np.ndarray, spikes: np.ndarray, emg: np.ndarray) -> None:
         first, end = int(numbers[0]), int(numbers[-1]) + 1

@@ -20,8 +20,13 @@ from models.emg.scores import r2
 # A lesson must agree with the output by this share of what the calibration's bins did. In a few seconds wrong
 # EMG can do so by chance, so after one that was wrong it takes more.
 TRUST, TRUST_AFTER_FAULT = 0.5, 0.8
-SWAPPED, PLAINLY_FITS = "emg_columns_swapped", 0.5
-WRONG_EMG = ("emg_unrelated", "emg_misaligned", SWAPPED)
+WRONG_EMG = ("emg_unrelated", "emg_misaligned", "emg_columns_swapped")
+# Muscles often move together, so even swapped columns fit for a few lessons in a row. Each wrong lesson adds
+# this much doubt, each sound one takes away 1, and nothing is learned under more than one wrong lesson's.
+DOUBT, MOST_DOUBT = 2, 6
+IN_DOUBT = Problem(
+    "emg_in_doubt", "The feedback was wrong a moment ago. Learning goes on once it stays right."
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,15 @@ class Lesson:
 
     windows: list[Window]
     last_problems: list[Problem]
+    doubt: int
     patience_s: float
+
+
+def doubt_after(doubt: int, problems: list[Problem]) -> int:
+    """The doubt about the feedback, after a lesson that had these problems. Rest says nothing either way."""
+    if problems and problems[0].code in WRONG_EMG:
+        return min(MOST_DOUBT, doubt + DOUBT)
+    return doubt if checks.TOO_STILL in problems[:1] else max(0, doubt - 1)
 
 
 def learn(decoder: Decoder, current: Fit, lesson: Lesson) -> Fit:
@@ -55,19 +68,18 @@ def learn(decoder: Decoder, current: Fit, lesson: Lesson) -> Fit:
     features, prediction = bins.through(decoder, scaling)
     output = current.calibration.readout(features, prediction)
     old = with_evidence(current, features, output)
-    wary = any(problem.code in WRONG_EMG for problem in lesson.last_problems)
     suspects = [
         name for last in lesson.last_problems if last.code == "emg_channel_faulty" for name in last.muscles
     ]
-    faults, faulty = checks.screen(bins, output, old, TRUST_AFTER_FAULT if wary else TRUST, suspects)
-    # Muscles often move together, so columns once seen swapped stay so until the EMG plainly fits the output.
-    swapped = [problem for problem in lesson.last_problems if problem.code == SWAPPED][:1]
-    if not faults and (r2(bins.labels, output) or 0) < PLAINLY_FITS:
-        faults = swapped
+    faults, faulty = checks.screen(
+        bins, output, old, TRUST_AFTER_FAULT if lesson.doubt >= DOUBT else TRUST, suspects
+    )
+    if not faults and lesson.doubt > DOUBT:
+        faults = [IN_DOUBT]
     problems, emg = checks.unused(bins, faulty), np.where(faulty, np.nan, bins.labels)
     if faults:
         # Rest says nothing either way, so the doubts about the EMG before it stand.
-        doubts = lesson.last_problems if faults == [checks.TOO_STILL] else [*swapped, *problems]
+        doubts = lesson.last_problems if faults == [checks.TOO_STILL] else problems
         return kept(*dict.fromkeys([*faults, *doubts]))
     new = add_bins(old, features, prediction, emg, follow=True)
     assert new.evidence

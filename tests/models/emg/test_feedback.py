@@ -44,6 +44,15 @@ def test_feedback_counts_once_and_only_for_recent_bins():
         assert caught.value.code == code
 
 
+def test_after_wrong_feedback_a_moment_that_fits_is_not_learned_from():
+    wrong, session = np.roll(LIVE.emg, 16, axis=0), good()
+    wrong[500:700] = LIVE.emg[500:700]
+    _, report = play(session, wrong[:700])
+    assert (report.learned_bins, report.problems[0].code) == (0, "emg_in_doubt")
+    wrong[500:] = LIVE.emg[500:]
+    assert play(good(), wrong)[1].learned_bins > 0
+
+
 def test_a_fall_in_the_score_advises_a_calibration():
     assert not play(good(), LIVE.emg, learn=False)[1].drift.recalibrate
     assert "less accurate" in play(good(), LIVE.emg * 0.4, learn=False)[1].drift.reason
