@@ -66,4 +66,4 @@ def test_it_trains_a_decoder_and_serves_that(image, tmp_path):
     assert trained.returncode == 0, trained.stderr
     with serving(image, "--decoder", tmp_path / "out") as client:
         assert client.get("/models").json()["decoder"]["name"] == "cortexfm"
-        assert decoded(client, "new", SPIKES[:100]).std(axis=0).all()
+        assert decoded(client, "new", SPIKES[:100], uncalibrated=True).std(axis=0).all()

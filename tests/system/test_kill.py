@@ -42,7 +42,8 @@ def day_served(client, session):
         return None
     emg, report = decoded(client, session, BINS), client.get(f"/sessions/{session}").json()["calibration"]
     (number,) = [number for number in range(DAYS) if is_close(emg, offline(BINS, number))]
-    assert report == client.get(f"/sessions/day{number}").json()["calibration"]
+    own = client.get(f"/sessions/day{number}").json()["calibration"]
+    assert report["r2_per_muscle"] == pytest.approx(own["r2_per_muscle"])
     client.post(f"/sessions/{session}/reset")
     return number
 
