@@ -28,8 +28,8 @@ def findings(study: Study, summary: Summary) -> list[str]:
             f"Adjusted for {listing(['site', *study.options.covariates])}, {edges['fdr']:,} of "
             f"{edges['tested']:,} edges are linked to {study.sample.target.name} at a false discovery rate "
             f"of 5%, and {edges['fwe']:,} at a family-wise p under 0.05."
-            + f" Of {networks['tested']:,} network pairs, {networks['fdr']:,} and {networks['fwe']:,} are."
-            * (networks["tested"] > 1)
+            + f" Among {networks['tested']:,} network pairs, the counts are {networks['fdr']:,} and "
+            f"{networks['fwe']:,}." * (networks["tested"] > 1)
         )
     if study.clusters:
         lines.append(study.clusters.finding)

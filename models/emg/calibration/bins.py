@@ -100,8 +100,13 @@ def read_bins(decoder: Decoder, request: CalibrationRequest, current: Calibratio
         raise InputError(f"{decoder.name} has no weights, so its first calibration needs emg.", "emg_needed")
     known = current if current and current.layout == layout else None
     rig = rig.as_before(known) if known else rig
-    columns = rig.unit_columns(layout, known)
-    return arrange_bins(windows, layout, rig, columns)
+    try:
+        return arrange_bins(windows, layout, rig, rig.unit_columns(layout, known))
+    except InputError:
+        # Told to replace, a decoder without weights takes a rig that fits no longer as a new one.
+        if known and emg_width and not decoder.uncalibrated and (request.force or request.mode == "replace"):
+            return read_bins(decoder, request, None)
+        raise
 
 
 def arrange_bins(windows: Sequence[Window], layout: Layout, rig: Rig, columns: np.ndarray | None) -> Bins:

@@ -101,3 +101,11 @@ def test_a_saved_calibration_keeps_its_output_and_its_age(tmp_path, monkeypatch)
 def test_it_has_the_methods_of_the_clients_session():
     public = {name for name in dir(ClientSession) if name[0] != "_"}
     assert public - set(dir(Session(load_decoder("linear")))) == {"recoveries"}
+
+
+def test_told_to_replace_linear_takes_other_muscles():
+    session = calibrated(load_decoder("linear"))
+    with pytest.raises(InputError, match="has 3 muscles"):
+        session.calibrate(FIRST.spikes, FIRST.emg[:, :2], bin_size_s=BIN_SIZE_S)
+    session.calibrate(FIRST.spikes, FIRST.emg[:, :2], bin_size_s=BIN_SIZE_S, mode="replace")
+    assert r2_score(REST.emg[:, :2], session.decode(REST.spikes), multioutput="variance_weighted") > 0.3
