@@ -7,6 +7,7 @@ import json
 import re
 import resource
 import socket
+import time
 from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
@@ -287,6 +288,7 @@ def test_bytes_in_flight(server):
     with ExitStack() as stack:
         for _ in range(limits.BYTES_IN_FLIGHT // limits.BINARY_BYTES):
             stack.enter_context(start_upload(server, limits.BINARY_BYTES, held))
+        time.sleep(1)  # A probe that overlaps an upload's last pieces could get that one refused.
         wait_until(lambda: json_body(server.client, probe + 1).status_code == 429)
         assert json_body(server.client, probe).status_code == 200
     wait_until(lambda: json_body(server.client, probe + 1).status_code == 200)
@@ -316,7 +318,7 @@ def test_sessions(server):
     client = server.client
     file, present = (
         client.get("/sessions/s/calibration").content,
-        len(client.get("/sessions").json()["sessions"]),
+        sum(view["in_memory"] for view in client.get("/sessions").json()["sessions"]),
     )
     for number in range(present, SESSIONS):
         client.put(f"/sessions/rig-{number}/calibration", content=file).raise_for_status()

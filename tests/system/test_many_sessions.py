@@ -93,6 +93,6 @@ def test_every_output_equals_the_offline_one(tmp_path, kind):
         tally = sum(pool.map(partial(run_session, server), range(SESSIONS), spikes, expected), Counter())
         metrics = read_metrics(server.client)
         assert '"error"' not in server.log.read_text()
-    assert metrics["bins_total"] == tally["bins"]
+    assert metrics[f"bins_total {kind}".removesuffix(" linear")] == tally["bins"]
     assert metrics["batch_size_sum"] > metrics["batch_size_count"]
     print(f"\n{kind}: {dict(tally)}")

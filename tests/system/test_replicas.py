@@ -51,7 +51,8 @@ def lab(tmp_path, postgres):
 
 
 def sessions_at(replica):
-    return {view["session_id"]: view["next"] for view in replica.client.get("/sessions").json()["sessions"]}
+    views = replica.client.get("/sessions").json()["sessions"]
+    return {view["session_id"]: view["next"] for view in views if view["in_memory"]}
 
 
 def home_and_other(lab, session):

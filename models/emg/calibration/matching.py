@@ -49,20 +49,17 @@ class Rig:
         unit_ids = None if self.unit_ids is None else tuple(self.unit_ids)
         if not (current and before):
             return Layout(self.width, muscles, bin_size_s, unit_ids)
-        known = match_names(before.muscles, muscles) >= 0
-        if named is None and len(muscles) == len(before.muscles):
-            muscles = before.muscles
-        elif known.any():
-            muscles = (*before.muscles, *(name for name, old in zip(muscles, known, strict=True) if not old))
         if unit_ids is None or before.unit_ids is None:
-            same_units = self.width == current.width
+            same_input = self.width == current.width
         else:
-            same_units = bool((match_names(before.unit_ids, unit_ids) >= 0).all())
-        if (
-            same_units
-            and muscles == before.muscles
-            and math.isclose(bin_size_s, before.bin_size_s, rel_tol=1e-3)
-        ):
+            same_input = bool((match_names(before.unit_ids, unit_ids) >= 0).all())
+        same_input &= math.isclose(bin_size_s, before.bin_size_s, rel_tol=1e-3)
+        known = match_names(before.muscles, muscles) >= 0
+        if named is None and (same_input or len(muscles) == len(before.muscles)):
+            muscles = before.muscles
+        elif named and known.any():
+            muscles = (*before.muscles, *(name for name, old in zip(muscles, known, strict=True) if not old))
+        if same_input and muscles == before.muscles:
             return before
         return Layout(self.width, muscles, bin_size_s, unit_ids)
 

@@ -109,3 +109,5 @@ def test_told_to_replace_linear_takes_other_muscles():
         session.calibrate(FIRST.spikes, FIRST.emg[:, :2], bin_size_s=BIN_SIZE_S)
     session.calibrate(FIRST.spikes, FIRST.emg[:, :2], bin_size_s=BIN_SIZE_S, mode="replace")
     assert r2_score(REST.emg[:, :2], session.decode(REST.spikes), multioutput="variance_weighted") > 0.3
+    session.calibrate(FIRST.spikes[:, 1:], FIRST.emg[:, :1], bin_size_s=BIN_SIZE_S)
+    assert (session.units, len(session.muscles)) == (23, 1)
