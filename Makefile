@@ -11,7 +11,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not system" $(ARGS)
 
 test-system: .venv/installed-dev
-	$(BIN)/pytest -m system $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m system $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

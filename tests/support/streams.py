@@ -83,12 +83,12 @@ def exchange(socket, start, spikes):
     return emg.reshape(-1, MUSCLES), notes
 
 
-def read_metrics(client):
-    """Each sample by its name, with any label's value after a space, but for the decoder `linear`."""
+def read_metrics(client, decoder="linear"):
+    """Each sample by its name, with any label's value after a space, but for this decoder's name."""
     families = text_string_to_metric_families(client.get("/metrics").text)
     return {
         " ".join([sample.name.removeprefix("cortexserve_"), *sample.labels.values()]).replace(
-            " linear", ""
+            f" {decoder}", ""
         ): sample.value
         for family in families
         for sample in family.samples

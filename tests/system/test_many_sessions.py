@@ -91,8 +91,8 @@ def test_every_output_equals_the_offline_one(tmp_path, kind):
     decoder = tiny_checkpoint(tmp_path / "model", kind)
     with forked(tmp_path, "--decoder", decoder) as server, ThreadPoolExecutor(SESSIONS) as pool:
         tally = sum(pool.map(partial(run_session, server), range(SESSIONS), spikes, expected), Counter())
-        metrics = read_metrics(server.client)
+        metrics = read_metrics(server.client, kind)
         assert '"error"' not in server.log.read_text()
-    assert metrics[f"bins_total {kind}".removesuffix(" linear")] == tally["bins"]
+    assert metrics["bins_total"] == tally["bins"]
     assert metrics["batch_size_sum"] > metrics["batch_size_count"]
     print(f"\n{kind}: {dict(tally)}")
