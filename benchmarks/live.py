@@ -43,7 +43,8 @@ def _contenders(
             if name == "onnx":
                 measure(f"{title}, WebSocket", server, partial(SocketRig, server.port, spikes))
             measure(title, server, partial(Rig, server.port, spikes, name_in_body=name == "litserve"))
-    with ours("--decoder", inputs.checkpoint("stream")) as server:
+    # Each trial leaves its sessions behind, which must not count toward the limit on them.
+    with ours("--decoder", inputs.checkpoint("stream"), "--idle-s", 3) as server:
         measure("cortexserve, HTTP", server, partial(Rig, server.port, spikes))
         measure("cortexserve, WebSocket", server, partial(SocketRig, server.port, spikes))
 

@@ -35,7 +35,8 @@ class Trail:
             return
         length, end, most = len(self._emg), start + len(spikes), self.reach + LEAD_BINS
         if end > self._grows_at:
-            self.resize(length := min(most, max(end - self._first, 4 * length)))
+            # A session that goes on gets all its room at once: many that began together would grow together.
+            self.resize(length := most if self.end > self._first else min(most, end - self._first))
         if start != self.end:
             self._emg[np.arange(max(self.end, start - length), start) % length] = np.nan
             self.unbroken_from = start
@@ -51,10 +52,12 @@ class Trail:
         return spikes, emg
 
     def resize(self, length: int) -> None:
-        spikes, emg = self.between(self.end - length, self.end)
         self._first = max(self._first, self.end - min(length, len(self._emg)))
         self._grows_at = self._first + length if length < self.reach + LEAD_BINS else math.inf
-        self._spikes, self._emg = (np.roll(part, self.end % length, axis=0) for part in (spikes, emg))
+        numbers, before = np.arange(self._first, self.end), (self._spikes, self._emg)
+        self._spikes, self._emg = (np.zeros((length, part.shape[1]), part.dtype) for part in before)
+        for new, old in zip((self._spikes, self._emg), before, strict=True):
+            new[numbers % length] = old[numbers % len(old)]
 
     def trim(self) -> None:
         """Keep only the bins that a view shows, once it is too late for feedback."""
