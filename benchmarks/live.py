@@ -129,7 +129,7 @@ def interference(inputs: Inputs) -> None:
             for caller in callers:
                 caller.start()
             latencies = on_the_clock(
-                [SocketRig(server.port, inputs.recording.spikes)], lambda seconds: seconds < 20
+                [SocketRig(server.port, inputs.recording.spikes)], lambda seconds: seconds < 10
             )
             done.set()
             for caller in callers:
