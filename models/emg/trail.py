@@ -54,10 +54,14 @@ class Trail:
     def resize(self, length: int) -> None:
         self._first = max(self._first, self.end - min(length, len(self._emg)))
         self._grows_at = self._first + length if length < self.reach + LEAD_BINS else math.inf
-        numbers, before = np.arange(self._first, self.end), (self._spikes, self._emg)
-        self._spikes, self._emg = (np.zeros((length, part.shape[1]), part.dtype) for part in before)
-        for new, old in zip((self._spikes, self._emg), before, strict=True):
+        numbers = np.arange(self._first, self.end)
+
+        def moved(old: np.ndarray) -> np.ndarray:
+            new = np.zeros((length, old.shape[1]), old.dtype)
             new[numbers % length] = old[numbers % len(old)]
+            return new
+
+        self._spikes, self._emg = moved(self._spikes), moved(self._emg)
 
     def trim(self) -> None:
         """Keep only the bins that a view shows, once it is too late for feedback."""
