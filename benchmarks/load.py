@@ -10,12 +10,15 @@ import struct
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 
 from cortexserve.wire.frames import pack_frame
 
 PERIOD_S = 0.02
+# Opened before any socket, since select() takes only the first 1,024 file descriptors.
+_SELECTOR = selectors.DefaultSelector()
 
 
 class Rig:
@@ -104,9 +107,10 @@ def on_the_clock(rigs: list[Rig], go_on: Callable[[float], bool]) -> list[float]
     began, latencies = time.perf_counter(), []
     idle = [(began + PERIOD_S * number / len(rigs), number) for number in range(len(rigs))]
     owed: dict[int, float] = {}
-    with selectors.DefaultSelector() as selector:
+    with ExitStack() as registered:
         for number, rig in enumerate(rigs):
-            selector.register(rig.socket, selectors.EVENT_READ, number)
+            _SELECTOR.register(rig.socket, selectors.EVENT_READ, number)
+            registered.callback(_SELECTOR.unregister, rig.socket)
         while (sending := go_on(time.perf_counter() - began)) or owed:
             while sending and idle and idle[0][0] <= time.perf_counter():
                 due, number = heapq.heappop(idle)
@@ -114,8 +118,8 @@ def on_the_clock(rigs: list[Rig], go_on: Callable[[float], bool]) -> list[float]
                 rigs[number].send()
             # epoll's own time-out is in whole milliseconds.
             wait = max(0.0, idle[0][0] - time.perf_counter()) if idle and sending else 1.0
-            select.select([selector], [], [], wait)
-            for key, _ in selector.select(0):
+            select.select([_SELECTOR], [], [], wait)
+            for key, _ in _SELECTOR.select(0):
                 if rigs[key.data].receive():
                     due = owed.pop(key.data)
                     latencies.append(time.perf_counter() - due)
