@@ -30,7 +30,7 @@ from models.emg.decoders.loading import load_decoder
 logger = logging.getLogger(__name__)
 
 # How long the database's threads may keep the interpreter while a live bin waits. Python's default is 5 ms,
-# and a bin asks for it back after each of its matrix products.
+# and a bin asks for it back after each of its kernels.
 SWITCH_INTERVAL_S = 0.0001
 # More than a batch makes. A collection in the middle of one would age its objects, and so bring on full ones.
 YOUNG_OBJECTS = 20_000
@@ -62,14 +62,14 @@ class Service:
             level = logging.INFO if facts["real_time"] else logging.WARNING
             logger.log(level, "models loaded", extra={"decoder": name, "connectome": connectome, **facts})
             metrics.SESSIONS.labels(name).set_function(partial(sessions.count, name))
-        metrics.LOOP_LAG_SECONDS.set_function(lambda: sessions.watch.lag_s)
+        metrics.LOOP_LAG_SECONDS.set_function(lambda: sessions.loop.lag_s)
         metrics.watch_records(sessions.records)
         interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         # A full collection over torch's million objects would make many bins late.
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
-        forever = sessions.watch.run(), sessions.expire(), sessions.follow()
+        forever = sessions.loop.run(), sessions.expire(), sessions.follow()
         chores = [asyncio.create_task(chore) for chore in forever]
         try:
             yield

@@ -1,76 +1,62 @@
-"""Live frames in the usual case: one bin, in step, for a decoder that runs on the event loop.
+"""Live bins in the usual case: one bin, in step, for a decoder that runs on the event loop.
 
-All that arrive in one turn of the loop are decoded and answered in one call, so they need no task, future or
-lock. Those take longer than the decoder. Any other frame goes to `Sessions.decode`, which has the rules.
+They need no task, future or lock, which take longer than the decoder. Frames that arrive in one turn of the
+loop are decoded together. Any other bins go to `Sessions.decode`, which has the rules for them.
 """
 
 import asyncio
-import time
 from collections import defaultdict
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from app.decoding.queries import LiveQuery
-from app.decoding.served import Served, decoded
+from app.decoding.runner import Job
+from app.decoding.served import Served
 from app.decoding.sessions import Sessions
 from cortexserve.wire.decoding import Decoded
-from models.emg.session import step_together
 
-
-class Caller(Protocol):
-    query: LiveQuery
-
-    def answer(self, answer: Decoded, units: int) -> None: ...
-
-    def queue(self, start: int, counts: np.ndarray) -> None: ...
-
-
-Frame = tuple[Caller, int, np.ndarray, float]
+# A request's query, counts and `start`, and when it came by `time.perf_counter`.
+Bin = tuple[LiveQuery, np.ndarray, int | None, float]
+Tell = Callable[[Bin, Decoded | None], None]
 
 
 class Express:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
-        self._waiting: dict[str, Frame] = {}
+        self._waiting: dict[str, tuple[Bin, Tell]] = {}
 
-    def offer(self, caller: Caller, start: int, counts: np.ndarray) -> bool:
-        """If this is true, the caller will soon be told to `answer` the frame or to `queue` it."""
-        if caller.query.session_id in self._waiting:
+    def decode(self, bins: Sequence[Bin]) -> list[Decoded | None]:
+        """The answers to bins of different sessions, and None for each that is not the usual case."""
+        answers: list[Decoded | None] = [None] * len(bins)
+        batches: dict[Any, list[tuple[int, Served, Job, float]]] = defaultdict(list)
+        for place, (query, spikes, start, came) in enumerate(bins):
+            if (served := self._sessions.in_step(query, start)) and served.runner.on_loop:
+                state = served.session.state
+                if spikes.shape[-1] == spikes.size == state.calibration.width:
+                    job = state.calibration, state.hidden, spikes.reshape(1, -1)
+                    batches[served.runner, state.calibration.layout.shape].append((place, served, job, came))
+        for (runner, _), batch in batches.items():
+            _, _, jobs, arrivals = zip(*batch, strict=True)
+            try:
+                steps = runner.now(jobs, arrivals)
+            except Exception:  # each is tried again alone, and the one at fault is told why
+                continue
+            for (place, served, (_, _, spikes), came), step in zip(batch, steps, strict=True):
+                answers[place] = served.take(served.session.next, spikes, step, came)
+        return answers
+
+    def offer(self, bin_: Bin, tell: Tell) -> bool:
+        """If this is true, `tell` is given what `decode` makes of the bin at the end of this turn."""
+        if (name := bin_[0].session_id) in self._waiting:
             return False
         if not self._waiting:
             asyncio.get_running_loop().call_soon(self._run)
-        self._waiting[caller.query.session_id] = caller, start, counts, time.perf_counter()
+        self._waiting[name] = bin_, tell
         return True
 
     def _run(self) -> None:
-        batches: dict[Any, list[tuple[Served, Frame]]] = defaultdict(list)
-        waiting, self._waiting = self._waiting, {}
-        for frame in waiting.values():
-            caller, start, counts, _ = frame
-            if served := self._sessions.in_step(caller.query, start, counts.size):
-                batches[served.kind].append((served, frame))
-            else:
-                caller.queue(start, counts)
-        for batch in batches.values():
-            self._decode(batch)
-
-    def _decode(self, batch: list[tuple[Served, Frame]]) -> None:
-        sessions, began = [served.session for served, _ in batch], time.perf_counter()
-        runner, spikes = (
-            self._sessions.runners[sessions[0].decoder.name],
-            [frame[2][None] for _, frame in batch],
-        )
-        try:
-            outputs = step_together(sessions, spikes)
-        except Exception:  # each is tried again alone, and the one at fault is told why
-            for _, (caller, start, counts, _) in batch:
-                caller.queue(start, counts)
-            return
-        ended, late = time.perf_counter(), 0
-        for (served, (caller, start, counts, since)), bins, emg in zip(batch, spikes, outputs, strict=True):
-            answer = decoded(served.name, served.session, start, emg, 0)
-            late += served.remember(start, bins, answer, ended - since)
-            caller.answer(answer, counts.size)
-        runner.metrics.count_batch([frame[3] for _, frame in batch], began, ended)
-        runner.metrics.count_bins(len(batch), late, 0)
+        waiting, self._waiting = self._waiting.values(), {}
+        for (bin_, tell), answer in zip(waiting, self.decode([bin_ for bin_, _ in waiting]), strict=True):
+            tell(bin_, answer)

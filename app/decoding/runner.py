@@ -4,15 +4,16 @@ import asyncio
 import math
 import statistics
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from app.decoding.scheduler import Batcher
+from app.decoding.simulated import layout_for
 from app.metrics import DecoderMetrics
-from models.emg.decoder import Calibration, Decoder, Layout
+from models.emg.decoder import Calibration, Decoder
 from models.emg.decoding import Step, decode_batch, slices
 
 # A step this quick costs less on the event loop than the trip to a thread and back.
@@ -22,8 +23,6 @@ LIVE_BINS = 32
 MIN_ROOM = 16
 # A decoder that has answered nothing for this long is not ready.
 PATIENCE_S = 2.0
-# For timing a decoder that takes its layout from each calibration.
-TYPICAL_LAYOUT = Layout(96, tuple(map(str, range(16))), 0.02)
 
 Job = tuple[Calibration, np.ndarray, np.ndarray]
 
@@ -31,30 +30,36 @@ Job = tuple[Calibration, np.ndarray, np.ndarray]
 class Runner:
     def __init__(self, decoder: Decoder, max_lag_s: float) -> None:
         self.decoder, self.metrics = decoder, DecoderMetrics(decoder.name)
-        self._layout = decoder.uncalibrated.layout if decoder.uncalibrated else TYPICAL_LAYOUT
+        self._layout = layout_for(decoder)
         inputs = np.random.default_rng(0).random((1, 1, self._layout.units), np.float32)
         self._trial = decoder.start(self._layout)[None], inputs, self._layout
         self._answered_at = -math.inf
         self.step_s = self._time_step()
         self.on_loop = self.step_s < ON_LOOP_UNDER_S and decoder.description["device"] == "cpu"
-        self._device = None if self.on_loop else ThreadPoolExecutor(1, "decoder")
+        self._device = ThreadPoolExecutor(1, "decoder")
         self._live_bins = min(LIVE_BINS, decoder.slice_bins)
         room = max(MIN_ROOM, round(max_lag_s / self.step_s))
         self._batcher = Batcher(
             self._decode, self._device, decoder.slice_bins, room, self.metrics.count_batch
         )
 
-    def live(self, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Awaitable[Step]:
-        """Take a few bins through the decoder, in a batch with whatever other sessions' are waiting."""
-        if len(spikes) > self._live_bins:
-            return self._in_slices(calibration, hidden, spikes)
-        kind = calibration.layout.shape, len(spikes)
-        return self._batcher.submit((calibration, hidden, spikes), kind, len(spikes))
+    def now(self, jobs: Sequence[Job], arrivals: Sequence[float]) -> list[Step]:
+        """Take sessions of one layout through equally few bins, if the decoder runs `on_loop`."""
+        began = time.perf_counter()
+        steps = self._decode(jobs)
+        self.metrics.count_batch(arrivals, began, time.perf_counter())
+        return steps
 
-    async def _in_slices(self, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Step:
-        parts = []
-        for bins in slices(len(spikes), self._live_bins):
-            hidden, *part = await self.live(calibration, hidden, spikes[bins])
+    async def live(self, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Step:
+        """Take bins through the decoder in slices. Each is batched with any others that wait for a thread."""
+        parts: list[list[np.ndarray]] = []
+        for bins in map(spikes.__getitem__, slices(len(spikes), self._live_bins)):
+            job = calibration, hidden, bins
+            if self.on_loop:
+                [step] = await asyncio.sleep(0, self.now([job], [time.perf_counter()]))
+            else:
+                step = await self._batcher.submit(job, (calibration.layout.shape, len(bins)), len(bins))
+            hidden, *part = step
             parts.append(part)
         return Step(hidden, *map(np.concatenate, zip(*parts, strict=True)))
 
@@ -83,8 +88,7 @@ class Runner:
         return facts
 
     def close(self) -> None:
-        if self._device:
-            self._device.shutdown(wait=False, cancel_futures=True)
+        self._device.shutdown(wait=False, cancel_futures=True)
 
     def _decode(self, jobs: Sequence[Job]) -> list[Step]:
         calibrations, hidden, spikes = zip(*jobs, strict=True)

@@ -7,9 +7,12 @@ from typing import cast
 
 import numpy as np
 
+from app.decoding.queries import LiveQuery
+from app.decoding.runner import Runner
 from cortexserve.errors import ConflictError
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Decoded, SessionView
+from models.emg.decoding import Step
 from models.emg.session import Session
 
 
@@ -20,15 +23,11 @@ class Served:
 
     name: str
     session: Session
+    runner: Runner
     last: tuple[int, Decoded] | None = None
     learning: asyncio.Task[None] | None = None
     latency_s: float | None = None
     used_at: float = field(default_factory=time.monotonic)
-
-    @property
-    def kind(self) -> tuple[str, int, int, float]:
-        """Sessions of one kind can share a batch."""
-        return self.session.decoder.name, *self.session.state.calibration.layout.shape
 
     def repeated(self, start: int | None, spikes: np.ndarray) -> Decoded | None:
         """The last answer, if this request is the last one again. A frame's counts come flat."""
@@ -38,26 +37,39 @@ class Served:
         same_shape = spikes.ndim == 1 or len(spikes) == len(answer.emg)
         return answer if same_shape and hash(spikes.tobytes()) == digest else None
 
-    def place(self, start: int | None, over_gaps: bool) -> int:
-        """The number of a request's first bin, if the request may go here."""
+    def admit(self, query: LiveQuery, start: int | None, spikes: np.ndarray) -> tuple[int, np.ndarray]:
+        """The number of a request's first bin and its counts (bins, units), if they may come next."""
         expected = self.session.next
-        if start is None or start == expected:
-            return expected
-        if over_gaps and start > expected:
-            return start
-        raise ConflictError(
-            f"The session's next bin is {expected}. Send that one, reset the session, or skip ahead with",
-            "start_mismatch",
-            option="on_gap",
-            value="continue",
-            expected=expected,
-        )
+        if start is None:
+            start = expected
+        elif start < expected or (start > expected and query.on_gap != "continue"):
+            raise ConflictError(
+                f"The session's next bin is {expected}. Send that one, reset the session, or skip ahead with",
+                "start_mismatch",
+                option="on_gap",
+                value="continue",
+                expected=expected,
+            )
+        if spikes.ndim == 1:
+            width = self.session.state.calibration.width
+            spikes = spikes.reshape(-1, spikes.size if spikes.size % width else width)
+        self.session.check(spikes)
+        return start, spikes
 
-    def remember(self, start: int, spikes: np.ndarray, answer: Decoded | None, latency_s: float) -> int:
-        """Note bins that the session has decoded, and give how many were late."""
-        self.session.next, self.used_at, self.latency_s = start + len(spikes), time.monotonic(), latency_s
-        self.last = (hash(spikes.tobytes()), answer) if answer else None
-        return len(spikes) * (latency_s > len(spikes) * self.session.state.calibration.layout.bin_size_s)
+    def take(self, start: int, spikes: np.ndarray, step: Step, began: float) -> Decoded:
+        """Move on past admitted bins that have been through the decoder, and give their answer."""
+        session = self.session
+        missed, session.next = start - session.next, start
+        answer = decoded(self.name, session, start, session.take(spikes, step), missed)
+        self.count(len(spikes), missed, began)
+        self.last = hash(spikes.tobytes()), answer
+        return answer
+
+    def count(self, bins: int, missed: int, began: float) -> None:
+        """Note bins that the session has decoded, whose request `began` by `time.perf_counter`."""
+        self.used_at, self.latency_s = time.monotonic(), time.perf_counter() - began
+        late = self.latency_s > bins * self.session.state.calibration.layout.bin_size_s
+        self.runner.metrics.count_bins(bins, bins * late, missed)
 
     def rest(self) -> None:
         """Give back the memory for feedback, if it has long been too late for any."""

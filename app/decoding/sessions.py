@@ -15,8 +15,8 @@ from app.decoding import bulk
 from app.decoding.calibrations import Calibrations
 from app.decoding.queries import LiveQuery
 from app.decoding.runner import Runner
-from app.decoding.scheduler import LoopWatch, Turns
-from app.decoding.served import Served, decoded
+from app.decoding.scheduler import LoopLag, Turns
+from app.decoding.served import Served
 from app.settings import Settings
 from app.workers import Workers
 from cortexserve.errors import (
@@ -53,14 +53,10 @@ class Sessions:
         self, runners: Mapping[str, Runner], calibrations: Calibrations, workers: Workers, settings: Settings
     ) -> None:
         self.here: dict[str, Served] = {}
-        self.runners, self.calibrations, self.workers, self.settings = (
-            runners,
-            calibrations,
-            workers,
-            settings,
-        )
+        self.runners, self.calibrations = runners, calibrations
+        self.workers, self.settings = workers, settings
         self.records = Writer(settings.record, logger) if settings.record else None
-        self.watch, self._bins, self._changes = LoopWatch(), Turns(), Turns()
+        self.loop, self._bins, self._changes = LoopLag(), Turns(), Turns()
         self._reread_at: dict[str, float] = {}
 
     def runner(self, decoder: str | None) -> Runner:
@@ -73,61 +69,59 @@ class Sessions:
             )
         return self.runners[decoder]
 
+    def in_step(self, query: LiveQuery, start: int | None) -> Served | None:
+        """The session, if bins from `start` on may be decoded in it at once."""
+        served = self.here.get(query.session_id)
+        if served is None or served.name in self._bins or self._must_begin(query, served, start):
+            return None
+        on_its_decoder = query.decoder in (None, served.session.decoder.name)
+        return served if on_its_decoder and start in (None, served.session.next) else None
+
     async def decode(
         self, query: LiveQuery, spikes: np.ndarray, start: int | None, write: Callable[[Decoded], Any]
     ) -> Any:
         """Decode uint8 counts, (bins, units) or flat as a frame holds them, and `write` the answer."""
-        name, over_gaps, began = query.session_id, query.on_gap == "continue", time.perf_counter()
+        name, began = query.session_id, time.perf_counter()
         async with self._bins(name):
             served = self.here.get(name)
             if served and (answer := served.repeated(start, spikes)):
                 return write(answer)
-            if served is None or self._may_be_outdated(served, start) or not _may_decode(served, query):
+            if served is None or self._must_begin(query, served, start):
                 served = await self._begin(query, served)
-            session = self._on(query.decoder, served).session
-            start, state = served.place(start, over_gaps), session.state
-            if spikes.ndim == 1:
-                width = state.calibration.width
-                spikes = spikes.reshape(-1, spikes.size if spikes.size % width else width)
-            session.check(spikes)
-            runner, missed = self.runners[session.decoder.name], start - session.next
+            start, spikes = self._on(query.decoder, served).admit(query, start, spikes)
+            state = served.session.state
             if len(spikes) <= limits.REPEAT_BINS:
-                step = await runner.live(state.calibration, state.hidden, spikes)
-                session.next = start
-                emg = session.take(spikes, step)
-                answer = decoded(name, session, start, emg, missed)
-                written = write(answer)
+                step = await served.runner.live(state.calibration, state.hidden, spikes)
+                written = write(served.take(start, spikes, step, began))
             else:
-                _check_length(len(spikes), len(state.calibration.layout.muscles))
-                copied = name, session.decoder.name, session.fit, state, spikes, start, missed
-                session.state, written, kept = await self.workers.run(
-                    bulk.replay, *copied, write, bool(session.tape)
-                )
-                if session.tape and kept is not None:
-                    session.tape.add(start, spikes, kept, session.state)
-                answer = None
-            late = served.remember(start, spikes, answer, time.perf_counter() - began)
+                written = await self._replay(served, start, spikes, write, began)
             self.here[name] = served
-        runner.metrics.count_bins(len(spikes), late, missed)
         return written
 
-    def in_step(self, query: LiveQuery, start: int, counts: int) -> Served | None:
-        """The session, if `decode` would take this one bin as it is, at once and on the event loop."""
-        served = self.here.get(query.session_id)
-        if served is None or served.name in self._bins or self._may_be_outdated(served, start):
-            return None
-        session, decoder = served.session, served.session.decoder.name
-        fits = (
-            start == session.next and counts == session.state.calibration.width and _may_decode(served, query)
-        )
-        return served if fits and query.decoder in (None, decoder) and self.runners[decoder].on_loop else None
+    async def _replay(
+        self, served: Served, start: int, spikes: np.ndarray, write: Callable[[Decoded], Any], began: float
+    ) -> Any:
+        """A worker decodes many bins on a copy of the session, and writes their answer."""
+        session, missed = served.session, start - served.session.next
+        if len(spikes) > limits.DECODE_BINS or len(spikes) * len(session.muscles) > limits.DECODE_VALUES:
+            raise LimitError(
+                f"A request holds at most {limits.DECODE_BINS:,} bins, and its answer "
+                f"{limits.DECODE_VALUES:,} values: split it."
+            )
+        copied = served.name, session.decoder.name, session.fit, session.state, spikes, start, missed
+        session.state, written, kept = await self.workers.run(bulk.replay, *copied, write, bool(session.tape))
+        if session.tape and kept is not None:
+            session.tape.add(start, spikes, kept, session.state)
+        session.next, served.last = start + len(spikes), None
+        served.count(len(spikes), missed, began)
+        return written
 
     async def _begin(self, query: LiveQuery, served: Served | None) -> Served:
         """The session to decode in, with its stored calibration, if bins may begin or go on there."""
         name = query.session_id
         if served is None:
             self._require_room(name)
-            if self.watch.lag_s > self.watch.TICK_S:
+            if self.loop.lag_s > self.loop.TICK_S:
                 raise OverloadedError("This replica is too busy for another session: try later, or add one.")
             self._reread_at.pop(name, None)
         served = await (self._refreshed(served) if served else self.find(name, query.decoder))
@@ -153,18 +147,19 @@ class Sessions:
             return served
         return self._switch(served.name, fit)
 
-    def _may_be_outdated(self, served: Served, start: int | None) -> bool:
+    def _must_begin(self, query: LiveQuery, served: Served, start: int | None) -> bool:
+        """Whether its calibration may be outdated, or it has none and needs one."""
         now, expected = time.monotonic(), served.session.next
         away = (start or 0) > expected or expected == 0 or now - served.used_at > AWAY_S
-        return away or now >= self._reread_at.get(served.name, math.inf)
+        unfit = served.session.fit is None and not query.uncalibrated
+        return away or unfit or now >= self._reread_at.get(served.name, math.inf)
 
     def _new(self, name: str, fit: Fit | None, decoder: str | None) -> Served:
         """Its footing is checked in `_begin`, by each request's own `reuse` and `uncalibrated`."""
         runner = self.runner(fit.report.decoder if fit else decoder)
         tape = Tape(self.records, name) if self.records else None
-        return Served(
-            name, Session(runner.decoder, fit and fit.lean(), reuse=True, uncalibrated=True, record=tape)
-        )
+        session = Session(runner.decoder, fit and fit.lean(), reuse=True, uncalibrated=True, record=tape)
+        return Served(name, session, runner)
 
     def _switch(self, name: str, fit: Fit | None) -> Served:
         """Put a session under another calibration, with the same bin count."""
@@ -277,7 +272,7 @@ class Sessions:
 
     def is_busy(self) -> bool:
         """Whether any bins are being decoded or wait their turn."""
-        return any(self._bins)
+        return bool(self._bins)
 
     async def follow(self) -> None:
         """Note calibrations that other replicas change: an open socket stays here when its session moves."""
@@ -307,17 +302,5 @@ def sessions_of(connection: HTTPConnection) -> Sessions:
     return connection.app.state.service.sessions
 
 
-def _may_decode(served: Served, query: LiveQuery) -> bool:
-    return served.session.fit is not None or query.uncalibrated
-
-
 def _identity(fit: Fit | None) -> tuple[float, str | None] | None:
     return (fit.made_at, fit.report.decoder) if fit else None
-
-
-def _check_length(bins: int, muscles: int) -> None:
-    if bins > limits.DECODE_BINS or bins * muscles > limits.DECODE_VALUES:
-        raise LimitError(
-            f"A request holds at most {limits.DECODE_BINS:,} bins, and its answer "
-            f"{limits.DECODE_VALUES:,} values: split it."
-        )

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.frames import Frame
+from websockets.frames import Frame, apply_mask
 from websockets.protocol import State
 
 from app.http.errors import counted
@@ -16,6 +17,8 @@ from cortexserve.wire import limits
 HEADER_BYTES = limits.MIB
 # The ASGI extension under which a route finds its `Frames`.
 DIRECT = "cortexserve.direct"
+# The first byte of a whole message, and the bit of the second that a client sets.
+TEXT, BINARY, MASKED = 0x81, 0x82, 0x80
 
 
 class _OneWrite:
@@ -66,30 +69,53 @@ class Http(HttpToolsProtocol):
 
 
 class Frames(WebSocketsSansIOProtocol):
-    """A route may set `take_frame`, which sees a binary message first if none is waiting, and say that it
-    takes it. It then answers with `send_now`. ASGI's queue and tasks cost more than decoding a bin."""
+    """A route may set `take_frame`, which is offered each small binary message that comes alone while none is
+    waiting, and answer with `send_now`. The general parser and ASGI cost more than decoding a bin."""
 
     take_frame: Callable[[bytes], bool] | None = None
+    # What the general parser holds of a frame that is not yet whole.
+    _unparsed = 0
 
     async def run_asgi(self) -> None:
         extensions: Any = self.scope["extensions"]
         extensions[DIRECT] = self
         await super().run_asgi()
 
-    def handle_bytes(self, event: Frame) -> None:
-        unhindered = event.fin and self.queue.empty() and self.writable.is_set()
-        if not (unhindered and self.take_frame and self.take_frame(bytes(event.data))):
-            super().handle_bytes(event)
+    def data_received(self, data: bytes) -> None:
+        if not (self.take_frame and (payload := self._whole_message(data)) and self.take_frame(payload)):
+            self._unparsed += len(data) if self.handshake_initiated else 0
+            super().data_received(data)
 
     def send_now(self, messages: Iterable[bytes | str]) -> None:
         if self.conn.state is State.OPEN and not self.transport.is_closing():
-            for message in messages:
-                if isinstance(message, str):
-                    self.conn.send_text(message.encode())
-                else:
-                    self.conn.send_binary(message)
-            self.transport.write(b"".join(self.conn.data_to_send()))
+            self.transport.write(b"".join(map(_framed, messages)))
+
+    def handle_events(self) -> None:
+        sizes = [len(event.data) for event in self.conn.events if isinstance(event, Frame)]
+        self._unparsed -= sum(len(_head(BINARY, size, MASKED)) + 4 + size for size in sizes)
+        super().handle_events()
+
+    def _whole_message(self, data: bytes) -> bytes | None:
+        idle = self.queue.empty() and self.writable.is_set() and self.conn.state is State.OPEN
+        size = len(data) - (6 if len(data) < 132 else 8)
+        if idle and not (self._unparsed or self.frames) and 0 < size < 2**16:
+            head = _head(BINARY, size, MASKED)
+            if data.startswith(head) and len(data) == len(head) + 4 + size:
+                return apply_mask(data[-size:], data[len(head) : -size])
+        return None
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.take_frame = None
         super().connection_lost(exc)
+
+
+@lru_cache(maxsize=256)
+def _head(kind: int, size: int, masked: int = 0) -> bytes:
+    """A frame's bytes before its mask or its payload (RFC 6455, 5.2)."""
+    length, width = (size, 0) if size < 126 else (126, 2) if size < 2**16 else (127, 8)
+    return bytes([kind, masked | length]) + (size.to_bytes(width) if width else b"")
+
+
+def _framed(message: bytes | str) -> bytes:
+    kind, payload = (TEXT, message.encode()) if isinstance(message, str) else (BINARY, message)
+    return _head(kind, len(payload)) + payload

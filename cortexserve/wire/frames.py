@@ -27,7 +27,7 @@ def unpack_frame(frame: bytes, dtype: str) -> tuple[int, np.ndarray]:
     """`start` and the values as one flat, read-only array of `dtype`, "u1" or "<f4"."""
     try:
         if len(frame) > START_BYTES:
-            return _START.unpack_from(frame)[0], np.frombuffer(frame, dtype, offset=START_BYTES)
+            return _START.unpack_from(frame)[0], np.frombuffer(frame, dtype, -1, START_BYTES)
     except ValueError:
         pass
     raise InputError("A frame is a little-endian uint64 start, then one or more whole bins.", "bad_frame")

@@ -1,13 +1,13 @@
 """What every decoder offers, and the plain data that a session pairs it with."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from models.emg.levels import levels
+from cortexserve.errors import CheckpointError
+from models.emg import kernels
 from models.emg.scaling import Scaling, UnitStatistics
 
 
@@ -43,20 +43,19 @@ class Readout:
     low: np.ndarray
     high: np.ndarray
 
+    def __post_init__(self) -> None:
+        for name, part in vars(self).items():
+            object.__setattr__(self, name, np.asfortranarray(part, np.float32))
+
     def __call__(self, features: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-        """(..., bins, features) and (..., bins, muscles) to (..., bins, muscles)."""
-        return np.minimum(np.maximum(self.unlimited(features, prediction), self.low), self.high)
-
-    def unlimited(self, features: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-        emg = features @ self.weights
-        emg += prediction * self.scale
-        emg += self.bias
+        """(bins, features) and (bins, muscles) to (bins, muscles)."""
+        emg = np.zeros(prediction.shape, np.float32)
+        given = np.ascontiguousarray(features, np.float32), np.ascontiguousarray(prediction, np.float32)
+        if not kernels.read_out(*given, self.scale, self.weights.T, self.bias, self.low, self.high, emg):
+            raise CheckpointError(
+                "The decoder's weights overflow on this input: train it again.", "not_finite"
+            )
         return emg
-
-
-def output_range(emg: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and highest output for each muscle."""
-    return levels(emg)[1:]
 
 
 @dataclass(frozen=True)
@@ -108,33 +107,9 @@ class Calibration:
             else self.rest
         )
 
-    def arrange(self, spikes: np.ndarray) -> np.ndarray:
-        return spikes if self.columns is None else arrange(spikes, self.columns)
-
-    @cached_property
-    def alone(self) -> tuple[Scaling, Readout]:
-        """The scaling and the readout, shaped like one bin."""
-        scaling, readout = self.scaling, self.readout
-        rows = {name: part[None] for name, part in vars(readout).items() if name != "weights"}
-        return replace(scaling, gain=scaling.gain[None], offset=scaling.offset[None]), replace(
-            readout, **rows
-        )
-
-
-def together(calibrations: Sequence[Calibration]) -> tuple[Scaling, Readout]:
-    """One scaling, without adapters, and one readout for arrays (sessions, bins, ...) of a decoder's
-    sessions.
-
-    A call of numpy costs more than a bin's numbers do, and twice as much if it must broadcast.
-    """
-    scalings, readouts = zip(*[each.alone for each in calibrations], strict=True)
-    rows = [(each.scale, each.bias, each.low, each.high) for each in readouts]
-    scale, bias, low, high = (np.concatenate(part)[:, None] for part in zip(*rows, strict=True))
-    pairs = [(each.gain, each.offset) for each in scalings]
-    gain, offset = (np.concatenate(part)[:, None] for part in zip(*pairs, strict=True))
-    weights = np.array([each.weights for each in readouts])
-    scaling = replace(scalings[0], gain=gain, offset=offset, adapter=None)
-    return scaling, Readout(scale, weights, bias, low, high)
+    def inputs(self, spikes: np.ndarray) -> np.ndarray:
+        """The rig's counts (bins, width) as the decoder takes them."""
+        return self.scaling(arrange(spikes, self.columns))
 
 
 def arrange(spikes: np.ndarray, columns: np.ndarray | None) -> np.ndarray:
@@ -154,7 +129,7 @@ class Adaptable(Protocol):
     """A network that is quick enough to fit an adapter through."""
 
     def trace(self, inputs: np.ndarray) -> Trace:
-        """Take scaled inputs (bins, windows, units) through it, each window from a fresh state."""
+        """Take scaled inputs (windows, bins, units) through it, each window from a fresh state."""
 
     def next_inputs(self, features: np.ndarray) -> np.ndarray:
         """What it expects of each unit in the next bin, apart from a constant."""

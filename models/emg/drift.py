@@ -44,9 +44,8 @@ class DriftMonitor:
             statistics = replace(statistics, rate=calibration.watched_rate)
         self._wiring, self._calibrated = calibration.columns, calibrated
         self._silence, self._fallen = Silence.at(statistics.rate, bin_size_s), False
-        self._second = np.zeros((max(1, round(1 / bin_size_s)), calibration.width), np.uint8)
-        self._filled = 0
-        self._usual = statistics.rate * len(self._second)
+        self._second, self._second_bins = bytearray(), max(1, round(1 / bin_size_s))
+        self._usual = statistics.rate * self._second_bins
         self._usual_total = float(self._usual.sum())
         self._burst = burst_threshold(float(statistics.rate.sum()))
         noise = (statistics.second_variance + self._usual + 0.5) / (self._usual + RATE_FLOOR) ** 2
@@ -67,20 +66,12 @@ class DriftMonitor:
 
         `drift` is then up to date.
         """
-        silence, arranged = self._silence, spikes if self._wiring is None else arrange(spikes, self._wiring)
-        if len(spikes) == 1 and self._filled + 1 < len(self._second):
-            self._second[self._filled] = spikes
-            self._filled += 1
-        else:
-            self._count(spikes)
-        # The usual live bin, settled without numpy.
-        if (
-            len(spikes) == 1
-            and not silence.shortfall
-            and arranged.size - arranged.tobytes().count(0) >= silence.quiet
-        ):
-            return None
-        lost = silence.observe(arranged)
+        self._second += spikes.tobytes()
+        while len(self._second) >= (size := self._second_bins * spikes.shape[1]):
+            second = np.frombuffer(self._second[:size], np.uint8).reshape(self._second_bins, -1)
+            del self._second[:size]
+            self._end_second(arrange(second, self._wiring))
+        lost = self._silence.observe(arrange(spikes, self._wiring))
         if self._silence.lost != self.drift.signal_lost:
             self._tell(self._found)
         return lost
@@ -97,17 +88,6 @@ class DriftMonitor:
             self.drift = replace(found, recalibrate=True, reason=FALLEN)
         if self._silence.lost:
             self.drift = replace(self.drift, signal_lost=True)
-
-    def _count(self, spikes: np.ndarray) -> None:
-        taken = 0
-        while taken < len(spikes):
-            part = spikes[taken : taken + len(self._second) - self._filled]
-            self._second[self._filled : self._filled + len(part)] = part
-            self._filled += len(part)
-            taken += len(part)
-            if self._filled == len(self._second):
-                self._filled = 0
-                self._end_second(arrange(self._second, self._wiring))
 
     def _end_second(self, spikes: np.ndarray) -> None:
         # As products, which take a third of the time of sums: many sessions may end a second together.

@@ -11,6 +11,7 @@ from cortexserve.wire.decoding import Drift, FeedbackReport, Problem, Window
 from models.emg.calibration.bins import MAX_EMG
 from models.emg.calibration.learning import Lesson, doubt_after
 from models.emg.decoder import Calibration
+from models.emg.scores import scores
 from models.emg.trail import LEAD_BINS, Trail
 
 # The running R² covers so many seconds of feedback, and gives advice once it has half of them.
@@ -83,9 +84,7 @@ class Feedback:
         return np.where((self._numbers[rows] == numbers)[:, None], self._truth[rows], np.nan)
 
     def report(self, bins: int, learned_bins: int, drift: Drift) -> FeedbackReport:
-        error, total = self._squares()
-        each = [float(1 - part / whole) if whole else None for part, whole in zip(error, total, strict=True)]
-        r2 = float(1 - error[total > 0].sum() / total.sum()) if total.any() else None
+        r2, each = scores(*self._squares())
         scored = round(self._sums[:, 0].max(axis=1).sum())
         return FeedbackReport(bins, r2, each, self._muscles, scored, learned_bins, self.problems, drift)
 

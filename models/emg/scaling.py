@@ -1,14 +1,11 @@
 """A day's firing statistics, and the input scaling that makes one day look like another."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from cortexserve.counts import MAX_COUNT
-
-_COUNTS = np.arange(MAX_COUNT + 1, dtype=np.float32)
-_ROOTS = np.sqrt(_COUNTS)
+from models.emg import kernels
 
 # Added to each unit's deviation, so that a nearly silent unit's rare spike is not amplified.
 DEVIATION_FLOOR = 0.2
@@ -35,7 +32,7 @@ def measure_units(spikes: np.ndarray, bin_size_s: float) -> UnitStatistics:
     calm = spikes[totals <= burst_threshold(float(totals.mean()))]
     second = min(len(calm), max(1, round(1 / bin_size_s)))
     seconds = calm[: len(calm) // second * second].reshape(-1, second, calm.shape[1]).sum(axis=1)
-    roots = _ROOTS[calm]
+    roots = np.sqrt(calm, dtype=np.float32)
     figures = calm.mean(axis=0), seconds.var(axis=0), roots.mean(0, float), roots.std(0, float)
     return UnitStatistics(*(figure.astype(np.float32) for figure in figures))
 
@@ -54,19 +51,17 @@ class Scaling:
     limit: float
     adapter: np.ndarray | None = None
 
-    def __call__(self, spikes: np.ndarray) -> np.ndarray:
-        """uint8 (..., bins, units) to float32."""
-        inputs = (_ROOTS if self.root else _COUNTS).take(spikes)
-        inputs *= self.gain
-        inputs += self.offset
-        low, high = self._limits
-        inputs = np.minimum(np.maximum(inputs, low), high)
-        return inputs if self.adapter is None else inputs.dot(self.adapter)
+    def __post_init__(self) -> None:
+        if self.adapter is not None:
+            object.__setattr__(self, "adapter", np.asfortranarray(self.adapter, np.float32))
 
-    @cached_property
-    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """numpy would convert a float anew in each call."""
-        return np.array(-self.limit, np.float32), np.array(self.limit, np.float32)
+    def __call__(self, spikes: np.ndarray) -> np.ndarray:
+        """uint8 (bins, units) to float32."""
+        inputs, mix = np.empty(spikes.shape, np.float32), None if self.adapter is None else self.adapter.T
+        kernels.scale(
+            np.ascontiguousarray(spikes), self.root, self.gain, self.offset, self.limit, mix, inputs
+        )
+        return inputs
 
 
 def standard_scaling(statistics: UnitStatistics, limit: float = 4.0) -> Scaling:
@@ -77,7 +72,7 @@ def standard_scaling(statistics: UnitStatistics, limit: float = 4.0) -> Scaling:
 
 def no_scaling(statistics: UnitStatistics) -> Scaling:
     """Raw counts, as the card's recipe takes them."""
-    return Scaling(False, np.ones_like(statistics.rate), np.zeros_like(statistics.rate), MAX_COUNT)
+    return Scaling(False, np.ones_like(statistics.rate), np.zeros_like(statistics.rate), float(MAX_COUNT))
 
 
 SCALINGS = {"standard": standard_scaling, "none": no_scaling}

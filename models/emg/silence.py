@@ -30,9 +30,9 @@ class Silence:
     def observe(self, spikes: np.ndarray) -> np.ndarray | None:
         """Take in uint8 counts (bins, units). Gives the bins in which the signal is lost, or None for
         none."""
-        firing = np.count_nonzero(spikes, axis=1).tolist()
-        if not self.shortfall and min(firing, default=0) >= self.quiet:
+        if len(spikes) == 1 and not self.shortfall and spikes.size - spikes.tobytes().count(0) >= self.quiet:
             return None
+        firing = np.count_nonzero(spikes, axis=1).tolist()
         lost = np.zeros(len(spikes), bool)
         for row, units in enumerate(firing):
             self.shortfall = min(max(self.shortfall + self.quiet - units, 0.0), self.limit)

@@ -8,6 +8,9 @@ import torch
 
 from cortexserve.recording import write_recording
 from cortexserve.simulate.recordings import simulate_recording
+from cortexserve.wire.decoding import CalibrationRequest
+from models.emg.calibration import fitting
+from models.emg.calibration.bins import read_bins
 from models.emg.decoder import Layout
 from models.emg.decoders.cortexfm.network import CortexFMSizes
 from models.emg.decoders.loading import KINDS, DecoderModel, EmgUnits, TrainedDecoder, load_decoder
@@ -52,9 +55,19 @@ def tiny_decoder(kind, **options):
     return load_decoder(kind, CPU) if kind == "linear" else TrainedDecoder(tiny_model(kind, **options), CPU)
 
 
+def calibrate(decoder, windows, *, previous=None, **names):
+    """A fit of these bins alone and its report, with none of a session's guards."""
+    bins = read_bins(decoder, CalibrationRequest(list(windows), **names), previous)
+    fitting.check_length(decoder, bins)
+    if bins.emg is None:
+        return fitting.rescaled(decoder, bins, previous), bins.report()
+    plain, report = fitting.fit_plainly(decoder, bins, previous)
+    return fitting.adapted(decoder, bins, plain, previous), report
+
+
 def decode(decoder, calibration, spikes):
     """The EMG that a session must give from a fresh state, worked out without one."""
-    inputs = calibration.scaling(calibration.arrange(spikes))
+    inputs = calibration.inputs(spikes)
     return calibration.readout(*features_of(decoder, calibration.layout, inputs))
 
 

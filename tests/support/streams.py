@@ -9,8 +9,7 @@ from websockets.sync.client import connect
 
 from cortexserve.wire.decoding import Window
 from cortexserve.wire.frames import pack_frame, unpack_frame
-from models.emg.calibration.fitting import calibrate
-from tests.support.decoders import BIN_SIZE_S, MUSCLES, day, decode, tiny_decoder
+from tests.support.decoders import BIN_SIZE_S, MUSCLES, calibrate, day, decode, tiny_decoder
 from tests.support.service import calibration_body
 
 SPIKES = day(0).spikes

@@ -23,11 +23,10 @@ from cortexserve.simulate.falcon import (
     write_falcon_nwb,
 )
 from cortexserve.wire.decoding import Window
-from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.linear import LinearDecoder
 from models.emg.decoders.loading import load_decoder
 from models.emg.scores import r2
-from tests.support.decoders import decode
+from tests.support.decoders import calibrate, decode
 from tests.support.evaluation import CPU, quick_model
 from training import pretrain
 from training.evaluate import command as evaluate

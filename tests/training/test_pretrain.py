@@ -15,10 +15,9 @@ from cortexserve.errors import CheckpointError, InputError, TrainingError
 from cortexserve.recording import write_recording
 from cortexserve.wire.decoding import Window
 from models.checkpoints import load_checkpoint
-from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.loading import load_decoder
 from models.emg.scores import r2
-from tests.support.decoders import CPU, TINY, day, decode, pretrain_arguments, tiny_checkpoint
+from tests.support.decoders import CPU, TINY, calibrate, day, decode, pretrain_arguments, tiny_checkpoint
 from tests.support.service import ROOT
 from training import pretrain
 from training.core.step import Schedule, Stepper

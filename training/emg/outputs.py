@@ -8,8 +8,8 @@ import numpy as np
 
 from cortexserve.errors import InputError
 from cortexserve.recording import Recording
-from models.emg.decoder import output_range
 from models.emg.decoders.loading import EmgUnits
+from models.emg.levels import levels
 
 # Effort and electrodes change a day's level by less than this; another gain or unit of measure, by more.
 OTHER_DAY_UNITS = 4.0
@@ -78,6 +78,6 @@ def measure_outputs(
     parts[:, present] = (
         scale if standardise else np.ones_like(scale),
         mean * standardise,
-        *output_range(emg[:, present]),
+        *levels(emg[:, present])[1:],
     )
     return EmgUnits(*parts)

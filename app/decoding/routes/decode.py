@@ -1,18 +1,18 @@
 """`POST /decode`."""
 
+import time
 from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import Field, PlainValidator, ValidationError
 from starlette.datastructures import QueryParams
 
 from app.decoding import bulk
 from app.decoding.queries import BinNumber, DecodeQuery
-from app.decoding.sessions import sessions_of
-from app.decoding.watching import watch_of
 from app.http.errors import REFUSALS, invalid
 from app.http.openapi import NPY_ANSWER, asks, takes
 from app.http.requests import Body, as_table, parse_json, read_body, unless_gone
@@ -23,7 +23,15 @@ from cortexserve.wire import limits
 from cortexserve.wire.decoding import Decoded
 from cortexserve.wire.frames import is_npy, unpack_npy
 
-router = APIRouter(tags=["decoding"], responses=REFUSALS)
+
+class _BareRoute(APIRoute):
+    """For a function from request to response. Solving its dependencies would take half as long as a step."""
+
+    def get_route_handler(self) -> Any:
+        return self.endpoint
+
+
+router = APIRouter(tags=["decoding"], responses=REFUSALS, route_class=_BareRoute)
 
 # Larger bodies are parsed by a worker. Either of these takes about a fifth of a millisecond.
 SMALL_JSON_BYTES, SMALL_NPY_BYTES = 2**14, 2**18
@@ -65,20 +73,20 @@ _LIVE_BODY = msgspec.json.Decoder(_LiveBody)
 async def decode(request: Request) -> Response:
     """Decode one bin or many. With a .npy body, `start` goes in the query, and the answer is .npy too."""
     query = _read_query(request.scope["query_string"])
-    sessions, body = sessions_of(request), await read_body(request)
+    service, body = request.app.state.service, await read_body(request)
     try:
         if len(body) <= (SMALL_NPY_BYTES if is_npy(body) else SMALL_JSON_BYTES):
             spikes, start = _parse(body, query.start)
         else:
-            spikes, start = await unless_gone(
-                request, sessions.workers.run(bulk.call, _parse, body, query.start)
-            )
-        work = sessions.decode(
-            query, spikes, start, _as_npy if wants_npy(request, is_npy(body)) else json_response
-        )
+            parsing = service.sessions.workers.run(bulk.call, _parse, body, query.start)
+            spikes, start = await unless_gone(request, parsing)
+        write = _as_npy if wants_npy(request, is_npy(body)) else json_response
+        if answer := service.express.decode([(query, spikes, start, time.perf_counter())])[0]:
+            return write(answer)
+        work = service.sessions.decode(query, spikes, start, write)
         return await (work if len(spikes) <= limits.REPEAT_BINS else unless_gone(request, work))
     except CortexServeError as error:
-        watch_of(request).refused(query.session_id, error)
+        service.watch.refused(query.session_id, error)
         raise
 
 
@@ -97,7 +105,11 @@ def _parse(content: bytes, start: int | None) -> tuple[np.ndarray, int | None]:
     limits.check_body(len(content), limits.JSON_BYTES)
     try:
         live = _LIVE_BODY.decode(content)
-        spikes, given = np.array([memoryview(bytes(row)) for row in live.spikes], np.uint8), live.start
+        [width] = set(map(len, live.spikes))
+        spikes, given = (
+            np.frombuffer(b"".join(map(bytes, live.spikes)), np.uint8).reshape(-1, width),
+            live.start,
+        )
     except (ValueError, RecursionError):  # whatever is not plainly right is read again, to name its fault
         body = parse_json(content, DecodeBody)
         spikes, given = body.spikes, body.start

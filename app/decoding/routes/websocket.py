@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
 
-from app.decoding.express import Express
+from app.decoding.express import Bin, Express
 from app.decoding.learning import take_feedback
-from app.decoding.queries import LiveQuery, SocketQuery
+from app.decoding.queries import SocketQuery
 from app.decoding.routes.feedback import FeedbackBody, parse_feedback
 from app.decoding.sessions import sessions_of
 from app.decoding.watching import watch_of
@@ -54,13 +54,12 @@ class _Connection:
     left in the socket, it would grow into lag that no one is told of."""
 
     def __init__(self, socket: WebSocket, query: SocketQuery, status: Status) -> None:
-        self._sessions, self._socket, self._learn = sessions_of(socket), socket, query.learn
-        self.query: LiveQuery = query
-        self._express: Express = socket.app.state.service.express
+        self._sessions, self._socket, self._query = sessions_of(socket), socket, query
         self._backlog: deque[tuple[float, int | None, Any]] = deque()
         self._backlog_bytes = 0
         self._behind = asyncio.Event()
         self._decoder, self._news = status.decoder, _news(status, status.units)
+        self._express: Express = socket.app.state.service.express
         self._direct: Any = socket.scope.get("extensions", {}).get(DIRECT)
 
     async def read_frames(self) -> None:
@@ -77,22 +76,30 @@ class _Connection:
             except (InputError, LimitError, OverloadedError) as error:
                 await self.send([_refusal(start, error)])
             else:
-                self.queue(start, counts)
+                self._queue(start, counts)
 
     def _queue_feedback(self, text: bytes) -> None:
         """It waits behind the bins before it, which it may be for."""
         if b'"feedback"' not in text:
             raise InputError('Send bins as binary frames. Text is JSON with "type": "feedback".', "bad_frame")
         self._admit(0, len(text))
-        self.queue(None, np.frombuffer(text, np.uint8))
+        self._queue(None, np.frombuffer(text, np.uint8))
 
     def _offer(self, frame: bytes) -> bool:
-        if self._behind.is_set() or not START_BYTES < len(frame) <= limits.FRAME_BYTES:
+        if self._behind.is_set() or len(frame) <= START_BYTES:
             return False
         start, counts = unpack_frame(frame, "u1")
-        return start <= limits.LAST_START and self._express.offer(self, start, counts)
+        bin_ = self._query, counts, start, time.perf_counter()
+        return start <= limits.LAST_START and self._express.offer(bin_, self._tell)
 
-    def queue(self, start: int | None, counts: np.ndarray) -> None:
+    def _tell(self, bin_: Bin, answer: Decoded | None) -> None:
+        _, counts, start, _ = bin_
+        if answer:
+            self._direct.send_now(self._frames(answer, counts.size))
+        else:
+            self._queue(start, counts)
+
+    def _queue(self, start: int | None, counts: np.ndarray) -> None:
         self._backlog.append((time.monotonic(), start, counts))
         self._backlog_bytes += counts.size
         self._behind.set()
@@ -122,9 +129,9 @@ class _Connection:
 
     async def _decode(self, start: int, counts: np.ndarray) -> list[bytes | str]:
         try:
-            answer = await self._sessions.decode(self.query, counts, start, _as_it_is)
+            answer = await self._sessions.decode(self._query, counts, start, lambda answer: answer)
         except Exception as error:
-            watch_of(self._socket).refused(self.query.session_id, error)
+            watch_of(self._socket).refused(self._query.session_id, error)
             return [_refusal(start, error)]
         return self._frames(answer, counts.size // len(answer.emg))
 
@@ -132,15 +139,12 @@ class _Connection:
         start = None
         try:
             frame = await parse_feedback(self._sessions, text, FeedbackFrame)
-            start, learn = frame.start, self._learn if frame.learn is None else frame.learn
-            name = self.query.session_id
+            start, learn = frame.start, self._query.learn if frame.learn is None else frame.learn
+            name = self._query.session_id
             report = await take_feedback(self._sessions, name, start, frame.emg, frame.muscles, learn)
         except Exception as error:
             return [_refusal(start, error, feedback=True)]
         return [_text("feedback", start=start, **vars(report))]
-
-    def answer(self, answer: Decoded, units: int) -> None:
-        self._direct.send_now(self._frames(answer, units))
 
     async def send(self, frames: list[bytes | str]) -> None:
         for frame in frames:
@@ -166,10 +170,6 @@ def _text(kind: str, **fields: Any) -> str:
 def _refusal(start: int | None, error: Exception, **fields: Any) -> str:
     refusal = counted(error)
     return _text("error", start=start, status=refusal.status, **refusal.as_json(), **fields)
-
-
-def _as_it_is(answer: Decoded) -> Decoded:
-    return answer
 
 
 def _news(told: Status | Decoded, units: int | None) -> tuple[Any, ...]:

@@ -6,8 +6,8 @@ Matching finds, from the spikes alone, whose part each unit now plays. With EMG,
 import numpy as np
 
 from models.emg.calibration.bins import Bins
-from models.emg.calibration.updating import moments
 from models.emg.decoder import Adaptable
+from models.emg.scores import standard
 
 # The network runs on short windows side by side. The start of each, from a fresh state, is not scored.
 WINDOW_S, SETTLING_S = 3.0, 0.4
@@ -37,19 +37,19 @@ class Windows:
         self.random = np.random.default_rng(0)
 
     def tiled(self, most: int) -> np.ndarray:
-        """Bin numbers (length, windows) that cover the live bins, or about `most` of them."""
+        """Bin numbers (windows, length) that cover the live bins, or about `most` of them."""
         step = self.length - self.settling
         starts = np.arange(0, len(self.inputs) - self.length + 1, step)
         live = self.live[starts + self.length // 2]
         starts = starts[live] if live.any() else starts
         starts = starts[np.linspace(0, len(starts) - 1, min(len(starts), max(1, most // step))).astype(int)]
-        return starts + np.arange(self.length)[:, None]
+        return starts[:, None] + np.arange(self.length)
 
     def drawn(self, bins: int, among: np.ndarray) -> np.ndarray:
-        """Bin numbers (length, windows) of random windows, each about one of the bins `among`."""
+        """Bin numbers (windows, length) of random windows, each about one of the bins `among`."""
         middles = self.random.choice(among, max(1, bins // self.length))
         starts = (middles - self.length // 2).clip(0, len(self.inputs) - self.length)
-        return starts + np.arange(self.length)[:, None]
+        return starts[:, None] + np.arange(self.length)
 
 
 def match_units(network: Adaptable, windows: Windows, before: np.ndarray | None = None) -> np.ndarray:
@@ -61,7 +61,7 @@ def match_units(network: Adaptable, windows: Windows, before: np.ndarray | None 
     inputs, units = windows.inputs[windows.tiled(MATCHED_BINS)], windows.inputs.shape[1]
     shares = np.eye(units, dtype=np.float32)
     before = shares if before is None else before
-    seen = inputs[windows.settling + 1 :].reshape(-1, units)
+    seen = inputs[:, windows.settling + 1 :].reshape(-1, units)
     seen = seen - seen.mean(axis=0)
     worth = BIN_WORTH * min(1, COUNTED_BINS / len(seen)) / (seen.var(axis=0)[:, None] + 0.05)
     products, squares = np.zeros((2, units, units))
@@ -69,7 +69,7 @@ def match_units(network: Adaptable, windows: Windows, before: np.ndarray | None 
         for hidden in np.array_split(windows.random.permutation(units), GROUPS):
             mix = shares @ before * (GROUPS / (GROUPS - 1))
             mix[hidden] = 0
-            features = network.trace(inputs @ mix).features[windows.settling : -1]
+            features = network.trace(inputs @ mix).features[:, windows.settling : -1]
             expected = network.next_inputs(features.reshape(len(seen), -1)) @ before.T
             expected -= expected.mean(axis=0)
             newness = 0.5 if number else 1
@@ -94,11 +94,7 @@ def _balanced(scores: np.ndarray) -> np.ndarray:
 def refine(network: Adaptable, windows: Windows, start: np.ndarray) -> np.ndarray:
     """Descend on the error of the network's own prediction, held near `start`."""
     assert windows.emg is not None
-    known = np.isfinite(windows.emg)
-    _, mean, variance = moments(windows.emg)
-    emg = np.nan_to_num((windows.emg - mean) / np.sqrt(np.where(variance > 0, variance, 1))).astype(
-        np.float32
-    )
+    known, emg = np.isfinite(windows.emg), standard(windows.emg)
     among = np.flatnonzero(known.any(axis=1))
     change, first, second, average = np.zeros((4, *start.shape), np.float32)
     rates = (RATE + (OWN_RATE - RATE) * start.clip(0, 1)).astype(np.float32)
@@ -106,10 +102,12 @@ def refine(network: Adaptable, windows: Windows, start: np.ndarray) -> np.ndarra
     for step in range(1, STEPS + 1):
         rows = windows.drawn(BATCH_BINS, among)
         inputs = windows.inputs[rows]
-        inputs *= (windows.random.random(inputs.shape[1:], np.float32) >= DROPOUT) / np.float32(1 - DROPOUT)
+        inputs *= (windows.random.random(inputs[:, :1].shape, np.float32) >= DROPOUT) / np.float32(
+            1 - DROPOUT
+        )
         trace = network.trace(inputs @ (start + change))
         scored = known[rows]
-        scored[: windows.settling] = False
+        scored[:, : windows.settling] = False
         by_inputs = trace.back(_by_prediction(trace.prediction, emg[rows], scored))
         gradient = np.tensordot(inputs, by_inputs, ((0, 1), (0, 1))) + pull * change
         first += 0.1 * (gradient - first)

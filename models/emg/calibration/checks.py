@@ -7,9 +7,9 @@ import numpy as np
 from cortexserve.wire.decoding import Problem
 from models.emg.calibration.bins import Bins
 from models.emg.calibration.fitting import OTHER_UNIT, size_ratio
-from models.emg.calibration.updating import moments
 from models.emg.decoder import Calibration, Evidence
 from models.emg.scaling import UnitStatistics
+from models.emg.scores import moments, standard
 
 # Lags are tried this far each way. The units lead their muscles by up to `LEAD_S`, and a decoder's output may
 # be off by `SLACK_S` with no one at fault.
@@ -70,7 +70,7 @@ def lag_behind_units(bins: Bins, r2: float) -> Problem | None:
         _quick(
             part[: len(part) // size * size].reshape(-1, size, part.shape[1]).sum(axis=1), size * bin_size_s
         )
-        for part in (_standard(counts), _standard(bins.emg))
+        for part in (standard(counts), standard(bins.emg))
     )
     lags = _lags(len(emg), size * bin_size_s)
     coupling = np.array(
@@ -98,7 +98,7 @@ def lag_behind_output(bins: Bins, output: np.ndarray) -> Problem | None:
 def swapped_muscles(bins: Bins, output: np.ndarray) -> Problem | None:
     """Columns that follow each other's output and not their own. A fit would hide it, and drive the wrong
     ones."""
-    correlations = _standard(bins.labels).T @ _standard(output) / len(output)
+    correlations = standard(bins.labels).T @ standard(output) / len(output)
     own, best = correlations.diagonal(), correlations.argmax(axis=1)
     astray = (correlations.max(axis=1) > FOLLOWS) & (own < correlations.max(axis=1) - FOLLOWS / 2)
     # Crosstalk makes one column follow its neighbour. In a swap, the neighbour's column is astray too.
@@ -183,7 +183,7 @@ def _faulty_muscles(
     with np.errstate(divide="ignore", invalid="ignore"):
         spread = np.sqrt(variance / np.minimum(own_variance, usual.emg_variance))
         size = np.sqrt((variance + mean**2) / (usual.emg_variance + usual.emg_mean**2))
-    follows = (_standard(emg) * _standard(output)).sum(axis=0) / np.maximum(counts, 1)
+    follows = (standard(emg) * standard(output)).sum(axis=0) / np.maximum(counts, 1)
     # A muscle that should be quiet in these bins shows nothing by being so, nor one that never followed well.
     active, followed = own_variance > STILL * usual.emg_variance, usual.error < usual.emg_variance / 2
     flat = spread < FLAT * min(1, np.nanmedian(spread[judged]))
@@ -259,8 +259,3 @@ def _quick(values: np.ndarray, bin_size_s: float) -> np.ndarray:
 
 def _centred(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(values - moments(values)[1])
-
-
-def _standard(values: np.ndarray) -> np.ndarray:
-    _, mean, variance = moments(values)
-    return np.nan_to_num((values - mean) / np.sqrt(np.where(variance > 0, variance, 1))).astype(np.float32)

@@ -1,20 +1,19 @@
 """Fitting a decoder afresh to one day: the input from its spikes, and the readout from its EMG."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from cortexserve.errors import InputError, LimitError
-from cortexserve.wire.decoding import CalibrationReport, CalibrationRequest, Window
+from cortexserve.wire.decoding import CalibrationReport
 from models.emg.calibration.adapter import Windows, match_units, refine
-from models.emg.calibration.bins import Bins, read_bins
+from models.emg.calibration.bins import Bins
 from models.emg.calibration.ridge import fit_ridge
-from models.emg.calibration.updating import moments, summarise
+from models.emg.calibration.updating import summarise
 from models.emg.decoder import Calibration, Decoder, Readout
 from models.emg.levels import levels
 from models.emg.scaling import Scaling
-from models.emg.scores import r2, r2_per_muscle
+from models.emg.scores import moments, r2, r2_per_muscle
 
 MIN_BINS = 400
 MIN_SECONDS_WITHOUT_WEIGHTS = 20.0
@@ -23,24 +22,7 @@ MIN_BINS_PER_MUSCLE = 100
 MAX_FIT_WORK = 2 * 3072**3
 # EMG that is this many times larger or smaller than the output is in another unit.
 OTHER_UNIT = 10.0
-
-
-def calibrate(
-    decoder: Decoder,
-    windows: Sequence[Window],
-    *,
-    muscles: list[str] | None = None,
-    unit_ids: list[str] | None = None,
-    bin_size_s: float | None = None,
-    previous: Calibration | None = None,
-) -> tuple[Calibration, CalibrationReport]:
-    """Fit these bins alone, with none of a session's guards. `previous` stands in for the EMG they lack."""
-    bins = read_bins(decoder, CalibrationRequest(list(windows), muscles, unit_ids, bin_size_s), previous)
-    check_length(decoder, bins)
-    if bins.emg is None:
-        return rescaled(decoder, bins, previous), bins.report()
-    plain, report = fit_plainly(decoder, bins, previous)
-    return adapted(decoder, bins, plain, previous), report
+FLAT_EMG = "The EMG does not vary, so there is nothing to fit: check its recording."
 
 
 def needed_bins(decoder: Decoder, bins: Bins) -> int:
@@ -50,9 +32,7 @@ def needed_bins(decoder: Decoder, bins: Bins) -> int:
 
 def check_length(decoder: Decoder, bins: Bins) -> None:
     if bins.stuck.any() and not len(bins):
-        raise InputError(
-            "The EMG does not vary, so there is nothing to fit: check its recording.", "flat_emg"
-        )
+        raise InputError(FLAT_EMG, "flat_emg")
     if len(bins) < (needed := needed_bins(decoder, bins)):
         raise InputError(
             f"A calibration needs at least {needed} bins ({needed * bins.layout.bin_size_s:g} s) that are "
@@ -84,9 +64,7 @@ def fit_plainly(
         r2_per_muscle=r2_per_muscle(emg, unseen),
     )
     if report.r2_after is None:
-        raise InputError(
-            "The EMG does not vary, so there is nothing to fit: check its recording.", "flat_emg"
-        )
+        raise InputError(FLAT_EMG, "flat_emg")
     return calibration, report
 
 

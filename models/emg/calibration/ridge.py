@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.emg.decoder import Readout, output_range
+from models.emg.decoder import Readout
+from models.emg.levels import levels
 
 FOLDS = 5
 # Penalties, as seconds of data that the prior is worth, for features of total variance 1.
@@ -52,8 +53,7 @@ def fit_ridge(features: np.ndarray, prediction: np.ndarray, emg: np.ndarray, bin
 
     def averaged(fit: tuple[np.ndarray, ...], labels: np.ndarray) -> Readout:
         scale, weights, bias = fit
-        parts = scale, np.tensordot(shares, weights, 1), shares @ bias, *output_range(labels)
-        return Readout(*(part.astype(np.float32) for part in parts))
+        return Readout(scale, np.tensordot(shares, weights, 1), shares @ bias, *levels(labels)[1:])
 
     unseen = [
         averaged(fit, np.delete(emg, fold, axis=0))(features[fold], prediction[fold])

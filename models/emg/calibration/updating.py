@@ -6,6 +6,7 @@ import numpy as np
 
 from models.emg.decoder import Calibration, Evidence, Readout
 from models.emg.levels import levels
+from models.emg.scores import moments
 
 # The features' spread is kept along this many axes, and as one figure for the rest.
 AXES = 48
@@ -58,14 +59,15 @@ def add_bins(
     mean = old.mean + (own_mean - old.mean) * bins / total
     between = (own_mean - old.mean) * np.sqrt(weight * bins / total)
     variances, axes = _spectrum(np.vstack([np.sqrt(weight) * old.axes, features - own_mean, between]))
-    residual = np.where(known, emg - readout.unlimited(features, prediction), 0)
+    unlimited = replace(readout, low=readout.low - np.inf, high=readout.high + np.inf)
+    residual = np.where(known, emg - unlimited(features, prediction), 0)
     pull = (features - mean).T @ residual
     penalty = old.penalty * (FOLLOWING_PENALTY if follow else 1) + weight * old.spare
     change = (pull - axes.T @ ((variances / (variances + penalty))[:, None] * (axes @ pull))) / penalty
 
     seen = counts > 0
     _, low, high = levels(np.where(seen, emg, readout.low))
-    readout = _readout(
+    readout = Readout(
         readout.scale,
         readout.weights + change,
         readout.bias + residual.sum(axis=0) / total - mean @ change,
@@ -87,14 +89,6 @@ def add_bins(
     return replace(calibration, readout=readout, evidence=evidence)
 
 
-def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each column's count, mean and variance, without its NaN. They are zero for a column of NaN alone."""
-    known = np.isfinite(values)
-    counts = known.sum(axis=0)
-    mean = values.sum(axis=0, dtype=float, where=known) / np.maximum(counts, 1)
-    return counts, mean, ((values - mean) ** 2).sum(axis=0, where=known) / np.maximum(counts, 1)
-
-
 def _regained(
     readout: Readout,
     old: Evidence,
@@ -113,7 +107,7 @@ def _regained(
     offset = (residual.sum(axis=0) - rise * sums) / count - rise * old.emg_mean
     gain = 1 + rise
     parts = readout.scale * gain, readout.weights * gain, readout.bias * gain + offset
-    return _readout(*parts, readout.low, readout.high)
+    return Readout(*parts, readout.low, readout.high)
 
 
 def _spectrum(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -133,7 +127,3 @@ def _main_axes(variances: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, flo
 
 def _evidence(bins: float, penalty: float, spare: float, *arrays: np.ndarray) -> Evidence:
     return Evidence(float(bins), float(penalty), float(spare), *(part.astype(np.float32) for part in arrays))
-
-
-def _readout(*parts: np.ndarray) -> Readout:
-    return Readout(*(part.astype(np.float32) for part in parts))

@@ -13,10 +13,10 @@ from models.emg.calibration import checks, fitting
 from models.emg.calibration.bins import Bins, read_bins
 from models.emg.calibration.files import Fit
 from models.emg.calibration.ridge import FOLDS
-from models.emg.calibration.updating import add_bins, moments, presume
+from models.emg.calibration.updating import add_bins, presume
 from models.emg.decoder import Calibration, Decoder
 from models.emg.scaling import UnitStatistics
-from models.emg.scores import r2, r2_per_muscle
+from models.emg.scores import moments, r2, r2_per_muscle
 
 # A top-up must agree with the output by this share of what the calibration's own bins did.
 TRUST = 0.3

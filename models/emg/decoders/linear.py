@@ -5,28 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from models.emg import kernels
 from models.emg.decoder import Adaptable, Calibration, Layout
 from models.emg.scaling import Scaling, UnitStatistics, standard_scaling
 
 TIME_CONSTANTS_S = (0.05, 0.15, 0.5)
 
 
-def leak(state: np.ndarray, drive: np.ndarray, decay: np.ndarray) -> np.ndarray:
-    """Turn `drive` (sessions, bins, ...) in place into level = drive + decay × the level a bin earlier.
-
-    Returns the last level.
-    """
-    for number in range(drive.shape[1]):
-        level = drive[:, number]
-        level += decay * state
-        state = level
-    return state
-
-
 @lru_cache(maxsize=16)
-def _filters(bin_size_s: float) -> tuple[np.ndarray, np.ndarray]:
-    decay = np.exp(-bin_size_s / np.array(TIME_CONSTANTS_S, np.float32))[:, None]
-    return decay, 1 - decay
+def _decays(units: int, bin_size_s: float) -> np.ndarray:
+    return np.exp(-bin_size_s / np.array(TIME_CONSTANTS_S, np.float32)).repeat(units)
 
 
 class LinearDecoder:
@@ -49,9 +37,8 @@ class LinearDecoder:
     def advance(
         self, states: np.ndarray, inputs: np.ndarray, layout: Layout
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        sessions, bins, _ = inputs.shape
-        decay, gain = _filters(layout.bin_size_s)
-        levels = inputs[:, :, None] * gain
-        states = leak(states, levels, decay)
-        prediction = np.zeros((sessions, bins, len(layout.muscles)), np.float32)
-        return states, levels.reshape(sessions, bins, -1), prediction
+        decays, after = _decays(layout.units, layout.bin_size_s), states.copy()
+        levels = np.concatenate([inputs] * len(TIME_CONSTANTS_S), axis=2) * (1 - decays)
+        for session in range(len(after)):
+            kernels.leak(after[session].ravel(), levels[session], decays)
+        return after, levels, np.zeros((*inputs.shape[:2], len(layout.muscles)), np.float32)

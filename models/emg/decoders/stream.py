@@ -2,21 +2,21 @@
 
 Each block mixes its input, smooths every channel with its own learned time constant, and adds a SiLU
 of the result back. The recurrence is element-wise, so training and replay are matrix products over all
-bins at once, and a live step is a few dozen numpy calls.
+bins at once, and a live step is one compiled call.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import expit
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cortexserve.errors import InputError
+from models.emg import kernels
 from models.emg.decoder import Layout, Trace
-from models.emg.decoders.linear import leak
 
 FIRST_TIME_CONSTANTS_S = (0.04, 1.0)
 
@@ -111,106 +111,66 @@ class Stream(nn.Module):
 
 
 class StreamStepper:
-    """The network's weights laid out for numpy, whose calls cost a fraction of torch's.
-
-    It runs on the CPU whatever the device: a trip to a GPU takes longer than the step.
-    """
+    """It runs on the CPU whatever the device: a trip to a GPU takes longer than the step."""
 
     slice_bins = 256
     device = "cpu"
 
     def __init__(self, network: Stream, device: torch.device) -> None:
-        blocks: Any = network.blocks
-        decays = [block.decay_logit.sigmoid() for block in blocks]
-        expansions, biases = [], []
-        # The biases of the residual stream are constants, so they are carried here and added once.
-        carried: Tensor = network.embed.bias
-        for block, decay in zip(blocks, decays, strict=True):
-            # Levels are kept halved, since silu(x) = h (1 + tanh h) for h = x / 2, which cannot overflow.
-            gain = (1 - decay) / 2
-            expansions.append(block.expand.weight * gain[:, None])
-            biases.append(block.expand(carried) * gain)
-            carried = carried + block.contract.bias
-        # The first block reads the units directly, which is less work than going through the embedding.
-        expansions[0] = expansions[0] @ network.embed.weight
-        self._blocks = [
-            (_matrix(up), _matrix(block.contract.weight))
-            for up, block in zip(expansions, blocks, strict=True)
-        ]
-        self._decays, self._biases = _row(torch.stack(decays)), _row(torch.stack(biases))
-        self._embed, self._carried = _matrix(network.embed.weight), _row(carried)
-        self._head, self._head_bias = _matrix(network.emg_head.weight), _row(network.emg_head.bias)
-        self._spike_head = _matrix(network.spike_head.weight)
+        weights = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
+
+        def by_layer(name: str) -> np.ndarray:
+            return np.stack([weights[f"blocks.{layer}.{name}"] for layer in range(len(network.blocks))])
+
+        self._decay = expit(by_layer("decay_logit"))
+        gain = (1 - self._decay) / 2
+        self._embed, self._head, self._spike_head = (
+            weights[f"{name}.weight"] for name in ("embed", "emg_head", "spike_head")
+        )
+        self._expand, self._contract = (
+            by_layer("expand.weight") * gain[..., None],
+            by_layer("contract.weight"),
+        )
+        expanding = self._expand, by_layer("expand.bias") * gain, self._decay
+        rest = self._contract, by_layer("contract.bias"), self._head, weights["emg_head.bias"]
+        self._weights = [*map(kernels.aligned, [self._embed, weights["embed.bias"], *expanding, *rest])]
 
     def start(self, layout: Layout) -> np.ndarray:
-        return np.zeros_like(self._decays[0])
+        return np.zeros_like(self._decay)
 
     def advance(
         self, states: np.ndarray, inputs: np.ndarray, layout: Layout
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        sessions, bins, units = inputs.shape
-        source = inputs.reshape(-1, units)
-        latent = source.dot(self._embed)
-        # What a single bin inherits, for all layers in one call.
-        after = states * self._decays
-        after += self._biases
-        for layer, (expand, contract) in enumerate(self._blocks):
-            if bins == 1:
-                levels = after[:, layer]
-                levels += source.dot(expand)
-            else:
-                levels = source.dot(expand) + self._biases[:, layer]
-                by_bin = levels.reshape(sessions, bins, -1)
-                after[:, layer] = leak(states[:, layer], by_bin, self._decays[:, layer])
-            active = np.tanh(levels)
-            active *= levels
-            active += levels
-            latent += active.dot(contract)
-            source = latent
-        latent += self._carried
-        emg = latent.dot(self._head)
-        emg += self._head_bias
-        return after, latent.reshape(sessions, bins, -1), emg.reshape(sessions, bins, -1)
+        after = states.copy()
+        _, features, prediction = self._run(after, inputs)
+        return after, features, prediction
 
     def trace(self, inputs: np.ndarray) -> Trace:
-        bins, batch, units = inputs.shape
-        source = inputs.reshape(-1, units)
-        latent, slopes = source.dot(self._embed), []
-        for layer, (expand, contract) in enumerate(self._blocks):
-            levels = source.dot(expand) + self._biases[:, layer]
-            self._smooth(levels.reshape(bins, batch, -1), layer)
-            bent = np.tanh(levels)
-            slopes.append((levels, bent))
-            latent += (levels * (1 + bent)).dot(contract)
-            source = latent
-        latent += self._carried
+        levels, features, prediction = self._run(
+            np.zeros((len(inputs), *self._decay.shape), np.float32), inputs
+        )
 
         def back(by_prediction: np.ndarray) -> np.ndarray:
-            by_latent = by_prediction.reshape(bins * batch, -1).dot(self._head.T)
-            for layer, (expand, contract) in reversed(list(enumerate(self._blocks))):
-                levels, bent = slopes[layer]
-                by_levels = by_latent.dot(contract.T) * ((1 + bent) * (1 + levels * (1 - bent)))
-                self._smooth(by_levels.reshape(bins, batch, -1)[::-1], layer)
-                if layer:
-                    by_latent += by_levels.dot(expand.T)
-            return (by_levels.dot(expand.T) + by_latent.dot(self._embed.T)).reshape(inputs.shape)
+            by_latent = by_prediction[:, ::-1] @ self._head
+            for layer in reversed(range(len(self._decay))):
+                bent = np.tanh(level := levels[layer, :, ::-1])
+                by_levels = by_latent @ self._contract[layer] * ((1 + bent) * (1 + level * (1 - bent)))
+                for window in by_levels:
+                    kernels.leak(np.zeros_like(window[0]), window, self._decay[layer])
+                by_latent += by_levels @ self._expand[layer]
+            return (by_latent @ self._embed)[:, ::-1]
 
-        prediction = latent.dot(self._head) + self._head_bias
-        return Trace(latent.reshape(bins, batch, -1), prediction.reshape(bins, batch, -1), back)
+        return Trace(features, prediction, back)
 
     def next_inputs(self, features: np.ndarray) -> np.ndarray:
-        return features @ self._spike_head
+        return features @ self._spike_head.T
 
-    def _smooth(self, levels: np.ndarray, layer: int) -> None:
-        decay = np.tile(self._decays[:, layer], (levels.shape[1], 1))
-        for earlier, level in pairwise(levels):
-            level += decay * earlier
-
-
-def _matrix(weight: Tensor) -> np.ndarray:
-    return weight.detach().T.contiguous().numpy()
-
-
-def _row(vector: Tensor) -> np.ndarray:
-    """Shaped like a single bin, for which numpy then skips its broadcasting, most of a small call's cost."""
-    return vector.detach().numpy()[None]
+    def _run(self, states: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        (sessions, layers, channels), bins = states.shape, inputs.shape[1]
+        levels = np.zeros((layers, sessions, bins, channels), np.float32)
+        features = np.zeros((sessions, bins, len(self._embed)), np.float32)
+        prediction = np.zeros((sessions, bins, len(self._head)), np.float32)
+        kernels.advance_stream(
+            states, np.ascontiguousarray(inputs), levels, features, prediction, *self._weights
+        )
+        return levels, features, prediction

@@ -12,9 +12,8 @@ from cortexserve import Client
 from cortexserve.client import Session
 from cortexserve.recording import write_recording
 from cortexserve.wire.decoding import Window
-from models.emg.calibration.fitting import calibrate
 from tests.support.client import KEY, calibrated, in_thread, shared_service
-from tests.support.decoders import BIN_SIZE_S, day, decode, tiny_checkpoint, tiny_decoder
+from tests.support.decoders import BIN_SIZE_S, calibrate, day, decode, tiny_checkpoint, tiny_decoder
 from tests.support.service import free_port
 
 

@@ -3,8 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from cortexserve.wire.decoding import Window
-from models.emg.calibration.fitting import calibrate
-from tests.support.decoders import day, decode, tiny_checkpoint, tiny_decoder
+from tests.support.decoders import calibrate, day, decode, tiny_checkpoint, tiny_decoder
 from tests.support.service import calibration_body, in_process
 
 

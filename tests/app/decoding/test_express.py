@@ -1,11 +1,17 @@
 """Frames through a real server, where those of sessions in step take the short way."""
 
+import time
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
+from websockets.frames import Frame, Opcode
 
+from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire.frames import pack_frame, unpack_frame
+from models.emg import Session, load_decoder
 from tests.support.processes import forked
+from tests.support.service import calibration_body
 from tests.support.streams import (
     SPIKES,
     calibrated,
@@ -52,3 +58,42 @@ def test_frames_of_many_sessions_in_any_rhythm_are_each_applied_once_and_in_orde
         assert server.client.get("/sessions/s0?recent=3").json()["recent"]["spikes"] == own[103:106].tolist()
         calibrated(server.client, "s0")
         assert is_close(exchange(socket, 106, own[106])[0], offline(own[106:107]))
+
+
+def masked(payload, opcode=Opcode.BINARY, fin=True):
+    return Frame(opcode, payload, fin).serialize(mask=True)
+
+
+@pytest.mark.parametrize("units", [12, 117, 118, 300])
+def test_frames_mean_the_same_however_the_network_cuts_them(tmp_path, units):
+    """117 units make the longest payload whose length takes one byte."""
+    day = simulate_recording(seconds=25, units=units, muscles=40)
+    local = Session(load_decoder("linear"))
+    local.calibrate(day.spikes, day.emg, bin_size_s=day.bin_size_s, force=True)
+    frames = [pack_frame(start, counts) for start, counts in enumerate(day.spikes[:12])]
+    whole = list(map(masked, frames))
+    # With a mask of zeros, the end of this frame looks like a whole frame by itself.
+    inner = b"\x82\x82" + bytes(6)
+    frames[8] = frames[8][: -len(inner)] + inner
+    disguised = whole[8][: -len(frames[8]) - 4] + bytes(4) + frames[8]
+    pieces = [
+        *whole[:2],
+        *(whole[2][:1], whole[2][1:7], whole[2][7:]),
+        whole[3] + whole[4] + whole[5][:9],
+        whole[5][9:],
+        masked(frames[6][:10], fin=False),
+        masked(b"", Opcode.PING),
+        masked(frames[6][10:], Opcode.CONT),
+        whole[7],
+        *(disguised[: -len(inner)], inner),
+        *whole[9:],
+    ]
+    with forked(tmp_path) as server:
+        server.client.post("/calibrate?session_id=s&force=true", json=calibration_body(day))
+        with open_stream(server.url, "s") as socket:
+            for piece in pieces:
+                socket.socket.sendall(piece)
+                time.sleep(0.01)
+            starts, emg = zip(*(answer(socket) for _ in frames), strict=True)
+    assert starts == tuple(range(12))
+    assert is_close(emg, local.decode([unpack_frame(frame, "u1")[1] for frame in frames]))

@@ -5,11 +5,10 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 
 from app.decoding.runner import Runner
 from app.decoding.scheduler import Batcher, Turns
-from app.decoding.served import Served, decoded
+from app.decoding.served import Served
 from cortexserve.errors import OverloadedError
 from models.emg import Session
 from models.emg.decoder import Layout
@@ -17,25 +16,22 @@ from models.emg.decoders.stream import StreamSizes
 from tests.support.decoders import day, tiny_decoder
 
 
-@pytest.mark.parametrize("threaded", [False, True])
-def test_waiting_jobs_of_a_kind_go_together_and_one_failure_stays_alone(threaded):
-    batches, first = [], [] if threaded else [1]  # on the loop, the first job waits for no other
+def test_waiting_jobs_of_a_kind_go_together_and_one_failure_stays_alone():
+    batches = []
 
     def invert(jobs):
         batches.append(list(jobs))
         return [1 / job for job in jobs]
 
     async def main():
-        batcher = Batcher(
-            invert, ThreadPoolExecutor(1) if threaded else None, largest=3, room=6, record=lambda *_: None
-        )
-        jobs = [*first, 1, -1, 2, 4, 0, 5, 9]
+        batcher = Batcher(invert, ThreadPoolExecutor(1), largest=3, room=6, record=lambda *_: None)
+        jobs = [1, -1, 2, 4, 0, 5, 9]
         return await asyncio.gather(
             *(batcher.submit(job, job < 0, 1) for job in jobs), return_exceptions=True
         )
 
-    results = asyncio.run(main())[len(first) :]
-    assert batches == [first] * len(first) + [[1, 2, 4], [-1], [0, 5], [0], [5]]
+    results = asyncio.run(main())
+    assert batches == [[1, 2, 4], [-1], [0, 5], [0], [5]]
     assert isinstance(results.pop(), OverloadedError)
     assert isinstance(results.pop(4), ZeroDivisionError)
     assert results == [1, -1, 0.5, 0.25, 0.2]
@@ -56,7 +52,7 @@ def test_turns_go_in_order_past_one_that_gave_up():
         await asyncio.wait(tasks)
 
     asyncio.run(main())
-    assert order == [0, 2, 3] and "a" not in turns
+    assert order == [0, 2, 3] and not turns
 
 
 def test_a_slow_decoder_runs_off_the_loop_says_so_and_lets_live_bins_past_a_longer_request():
@@ -92,10 +88,13 @@ def test_an_idle_session_holds_under_64_kb():
     decoder = tiny_decoder("stream", layout=layout, sizes=StreamSizes())
     pooled, spikes = decoder.uncalibrated, np.ones((255, 96), np.uint8)
     Session(decoder, uncalibrated=True).decode(spikes)
+    runner = Runner(decoder, 1)
     tracemalloc.start()
-    served = Served("a", Session(decoder, uncalibrated=True))
+    served = Served("a", Session(decoder, uncalibrated=True), runner)
     served.session.decode(spikes)
-    served.remember(255, spikes[:1], decoded("a", served.session, 255, served.session.step(spikes[:1]), 0), 0)
+    [step] = runner.now([(pooled, served.session.state.hidden, spikes[:1])], [0])
+    served.take(255, spikes[:1], step, 0)
+    del step
     served.used_at -= 61
     served.rest()
     held = tracemalloc.get_traced_memory()[0]

@@ -24,11 +24,10 @@ from cortexserve.client import cohorts
 from cortexserve.client import session as sessions
 from cortexserve.wire import limits
 from cortexserve.wire.decoding import Window
-from models.emg.calibration.fitting import calibrate
 from models.emg.calibration.matching import MAX_MUSCLES, MAX_UNITS
 from models.emg.scores import r2
 from tests.support.client import FIRST, KEY, calibrated, shared_service
-from tests.support.decoders import BIN_SIZE_S, UNITS, day, decode, tiny_decoder
+from tests.support.decoders import BIN_SIZE_S, UNITS, calibrate, day, decode, tiny_decoder
 from tests.support.service import ROOT, free_port
 
 REST = day().spikes[FIRST:]

@@ -11,11 +11,10 @@ from cortexserve.errors import InputError, LimitError
 from cortexserve.recording import read_recording
 from cortexserve.wire.decoding import Window
 from models.emg.calibration import ridge
-from models.emg.calibration.fitting import calibrate
 from models.emg.decoder import Layout
 from models.emg.scaling import measure_units
 from models.emg.scores import r2, r2_per_muscle
-from tests.support.decoders import BIN_SIZE_S, UNITS, day, decode, tiny_decoder
+from tests.support.decoders import BIN_SIZE_S, UNITS, calibrate, day, decode, tiny_decoder
 
 KINDS = ["linear", "stream", "cortexfm"]
 FIRST, REST = day()[:1200], day()[1200:]

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from cortexserve.recording import read_recording
 from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire.decoding import Window
-from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.linear import LinearDecoder
 from models.emg.drift import DriftMonitor
+from tests.support.decoders import calibrate
 
 SIMULATED = simulate_recording(seconds=400, units=48, muscles=2, bin_size_s=0.05)
 TRAINING_DAYS = ["0821", "0822", "0823", "0824"]

@@ -3,13 +3,12 @@ import pytest
 import torch
 
 from cortexserve.wire.decoding import Window
-from models.emg.calibration.fitting import calibrate
 from models.emg.decoder import Layout
 from models.emg.decoders.cortexfm.fast import CortexFMStepper
 from models.emg.decoders.cortexfm.network import CortexFMSizes
 from models.emg.decoders.loading import load_decoder
 from models.emg.scores import r2
-from tests.support.decoders import CPU, TINY, day, decode, pretrain_arguments, tiny_model
+from tests.support.decoders import CPU, TINY, calibrate, day, decode, pretrain_arguments, tiny_model
 from tests.support.kernels import force_generation
 from training import pretrain
 

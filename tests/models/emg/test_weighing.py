@@ -143,9 +143,9 @@ def test_only_enough_emg_renews_an_old_readout(bins, labelled, renewed):
 
 def test_the_networks_own_gradient_is_torchs():
     decoder, random = tiny_decoder("stream"), np.random.default_rng(0)
-    inputs, by_prediction = random.random((9, 2, UNITS), np.float32), random.random((9, 2, 3), np.float32)
+    inputs, by_prediction = random.random((2, 9, UNITS), np.float32), random.random((2, 9, 3), np.float32)
     given = torch.tensor(inputs, requires_grad=True)
-    prediction = decoder.model.network(given.transpose(0, 1))[1].transpose(0, 1)
+    prediction = decoder.model.network(given)[1]
     prediction.backward(torch.tensor(by_prediction))
     trace = decoder.adaptable.trace(inputs)
     np.testing.assert_allclose(trace.prediction, prediction.detach(), atol=1e-5)

@@ -16,12 +16,11 @@ from cortexserve.errors import InputError
 from cortexserve.recording import write_recording
 from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire.decoding import Window
-from models.emg.calibration.fitting import calibrate
 from models.emg.decoders.cortexfm.network import CortexFM, CortexFMSizes
 from models.emg.decoders.linear import LinearDecoder
 from models.emg.decoders.loading import TrainedDecoder, load_model
 from models.emg.decoding import features_of
-from tests.support.decoders import decode
+from tests.support.decoders import calibrate, decode
 from tests.support.evaluation import CPU, quick_model, split_days
 from training.emg.data import layout_of
 from training.emg.provenance import fitted_bins, fitted_entry
