@@ -3,6 +3,7 @@
 import json
 import math
 import multiprocessing
+import uuid
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.synchronize import Event
@@ -15,6 +16,7 @@ from benchmarks.load import PERIOD_S, Rig, SocketRig, on_the_clock
 from benchmarks.processes import Server, baseline, ours, resident_mb
 from benchmarks.stock import random_model
 from benchmarks.table import heading, row, timings
+from cortexserve.recording import Recording
 from cortexserve.wire.frames import NPY_TYPE, pack_npy
 
 # Capacity is found to within this share, by trials of this length, this many times.
@@ -44,9 +46,26 @@ def _contenders(
                 measure(f"{title}, WebSocket", server, partial(SocketRig, server.port, spikes))
             measure(title, server, partial(Rig, server.port, spikes, name_in_body=name == "litserve"))
     # Each trial leaves its sessions behind, which must not count toward the limit on them.
-    with ours("--decoder", inputs.checkpoint("stream"), "--idle-s", 3) as server:
-        measure("cortexserve, HTTP", server, partial(Rig, server.port, spikes))
-        measure("cortexserve, WebSocket", server, partial(SocketRig, server.port, spikes))
+    with (
+        ours("--decoder", inputs.checkpoint("stream"), "--idle-s", 3) as server,
+        httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client,
+    ):
+        exported = _exported_calibration(client, inputs.recording[:3000])
+
+        def calibrated(kind: type[Rig]) -> Rig:
+            name = uuid.uuid4().hex
+            client.put(f"/sessions/{name}/calibration", content=exported).raise_for_status()
+            return kind(server.port, spikes, name=name)
+
+        measure("cortexserve, HTTP", server, partial(calibrated, Rig))
+        measure("cortexserve, WebSocket", server, partial(calibrated, SocketRig))
+
+
+def _exported_calibration(client: httpx.Client, recording: Recording) -> bytes:
+    client.post(
+        "/calibrate?session_id=first&force=true", content=calibration_json(recording)
+    ).raise_for_status()
+    return client.get("/sessions/first/calibration").content
 
 
 def latency(inputs: Inputs) -> None:
@@ -166,9 +185,8 @@ def memory(inputs: Inputs) -> None:
 def _session_kb(server: Server, inputs: Inputs) -> float:
     """The growth over 500 sessions, after a first 100. Each has a calibration and has decoded a bin."""
     with httpx.Client(base_url=server.url, timeout=120) as client:
-        body, sizes = calibration_json(inputs.recording[:400]), []
-        client.post("/calibrate?session_id=first&force=true", content=body).raise_for_status()
-        exported, one_bin = client.get("/sessions/first/calibration").content, inputs.recording.spikes[:1]
+        exported = _exported_calibration(client, inputs.recording[:400])
+        one_bin, sizes = inputs.recording.spikes[:1], []
         for numbers in (range(100), range(100, 600)):
             for number in numbers:
                 client.put(f"/sessions/s{number}/calibration", content=exported).raise_for_status()

@@ -25,11 +25,16 @@ class Rig:
     """One session on one connection, sending a bin and reading its answer."""
 
     def __init__(
-        self, port: int, spikes: np.ndarray, path: str = "/decode", name_in_body: bool = False
+        self,
+        port: int,
+        spikes: np.ndarray,
+        path: str = "/decode",
+        name_in_body: bool = False,
+        name: str | None = None,
     ) -> None:
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.name = uuid.uuid4().hex
+        self.name = name or uuid.uuid4().hex
         self._spikes, self._sent, self._buffer = spikes, 0, b""
         self._target = f"{path}?session_id={self.name}&uncalibrated=true HTTP/1.1\r\nHost: 127.0.0.1\r\n"
         extra = {"session_id": self.name} if name_in_body else {}
@@ -68,8 +73,10 @@ class Rig:
 
 
 class SocketRig(Rig):
-    def __init__(self, port: int, spikes: np.ndarray, path: str = "/decode/stream") -> None:
-        super().__init__(port, spikes, path)
+    def __init__(
+        self, port: int, spikes: np.ndarray, path: str = "/decode/stream", name: str | None = None
+    ) -> None:
+        super().__init__(port, spikes, path, name=name)
         key = base64.b64encode(uuid.uuid4().bytes).decode()
         upgrade = f"Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Key: {key}\r\n"
         self.socket.sendall(f"GET {self._target}{upgrade}Sec-WebSocket-Version: 13\r\n\r\n".encode())
