@@ -1,5 +1,9 @@
 """The compiled arithmetic against numpy's and torch's, at sizes that fill no vector evenly."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -70,3 +74,14 @@ def test_arrays_that_do_not_fit_are_never_read():
         Scaling(True, ones, ones, 3.0)(np.ones((1, 5), np.uint8))
     with pytest.raises(AssertionError):
         Readout(ones, np.ones((3, 4)), ones, ones, ones)(np.ones((1, 2)), np.ones((1, 4)))
+
+
+def test_a_damaged_cache_of_compiled_code_stops_nothing(tmp_path):
+    def tanh_of_one():
+        command = [sys.executable, "-c", "from models.emg.kernels import _tanh; print(_tanh(1))"]
+        return float(subprocess.check_output(command, env={**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}))
+
+    first, cached = tanh_of_one(), list(tmp_path.rglob("*.nb?"))
+    for file in cached:
+        file.write_bytes(file.read_bytes()[:40])
+    assert cached and tanh_of_one() == first == pytest.approx(np.tanh(1))
