@@ -4,7 +4,6 @@ It works on whole seconds, counted from the first bin, so its findings do not de
 cut into requests, and a single bin costs one copy.
 """
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -57,9 +56,6 @@ class DriftMonitor:
         self._silent_s = np.zeros_like(self._usual)
         self._seconds = self._dropout_s = self._burst_s = 0
         self._moved = self._found = self.drift = Drift(shift=0.0 if calibrated else None)
-
-    def copy(self) -> "DriftMonitor":
-        return copy.deepcopy(self)
 
     def observe(self, spikes: np.ndarray) -> np.ndarray | None:
         """Take in counts (bins, width), and give the bins in which the signal is lost, or None for none.

@@ -43,7 +43,7 @@ class State:
         )
 
     def copy(self) -> "State":
-        return replace(self, monitor=self.monitor.copy(), trail=copy.deepcopy(self.trail))
+        return replace(self, monitor=copy.deepcopy(self.monitor), trail=copy.deepcopy(self.trail))
 
     def fade_to(self, calibration: Calibration) -> None:
         if self.trail:

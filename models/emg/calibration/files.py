@@ -26,6 +26,7 @@ LARGEST_VALUE, LARGEST_MIX = 1e25, 100
 LARGEST_VARIANCE = (MAX_COUNT / BIN_SIZES_S[0]) ** 2
 LATEST_TIME = 2**34
 EVIDENCE_FIGURES = ("bins", "penalty", "spare")
+OPTIONAL = ("columns", "rest", "watched_rate")
 
 
 class Fit(NamedTuple):
@@ -107,14 +108,12 @@ def dump_calibration(decoder: Decoder, fit: Fit) -> bytes:
     layout, width = calibration.layout, calibration.width
     facts = _Facts(FORMAT_VERSION, decoder.fingerprint, made_at, layout, width, report, *since_format_2)
     arrays = {**vars(calibration.statistics), **vars(calibration.readout), **evidence}
-    optional = {
-        "rest": calibration.rest,
-        "adapter": calibration.scaling.adapter,
-        "watched_rate": calibration.watched_rate,
+    arrays |= {name: getattr(calibration, name) for name in OPTIONAL} | {
+        "adapter": calibration.scaling.adapter
     }
-    arrays |= {name: array for name, array in optional.items() if array is not None}
-    if calibration.columns is not None:
-        arrays["columns"] = calibration.columns.astype(np.int64)
+    arrays = {name: array for name, array in arrays.items() if array is not None}
+    if "columns" in arrays:
+        arrays["columns"] = arrays["columns"].astype(np.int64)
     arrays["facts"] = np.frombuffer(json.dumps(asdict(facts)).encode(), np.uint8)
     arrays["checksum"] = checksum(arrays)
     return save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
@@ -143,21 +142,18 @@ def load_calibration(decoder: Decoder, data: bytes) -> Fit:
     # An idle session is smaller with the checkpoint's own layout, and without safetensors' buffers.
     layout = own.layout if own else facts.layout
     arrays = {name: array.copy() for name, array in arrays.items()}
-    statistics = UnitStatistics(*(arrays[field.name] for field in fields(UnitStatistics)))
-    readout = Readout(*(arrays[field.name] for field in fields(Readout)))
-    scaling, evidence = replace(decoder.scaling(statistics), adapter=arrays.get("adapter")), None
-    if facts.evidence:
-        evidence = Evidence(
-            *facts.evidence, *(arrays[f.name] for f in fields(Evidence)[len(facts.evidence) :])
-        )
-    optional = (
-        arrays.get("columns"),
-        arrays.get("rest"),
-        evidence,
-        facts.emg_names,
-        arrays.get("watched_rate"),
-    )
-    calibration = Calibration(layout, statistics, scaling, readout, facts.width, *optional)
+    parts = arrays | dict(zip(EVIDENCE_FIGURES, facts.evidence or (), strict=False))
+
+    def gathered(kind: Any) -> Any:
+        return kind(*(parts[field.name] for field in fields(kind)))
+
+    statistics, evidence = gathered(UnitStatistics), gathered(Evidence) if facts.evidence else None
+    scaling = replace(decoder.scaling(statistics), adapter=arrays.get("adapter"))
+    optional: Any = {name: arrays.get(name) for name in OPTIONAL} | {
+        "evidence": evidence,
+        "emg_names": facts.emg_names,
+    }
+    calibration = Calibration(layout, statistics, scaling, gathered(Readout), facts.width, **optional)
     return Fit(calibration, replace(facts.report, muscles=layout.muscles), facts.made_at, facts.readout_at)
 
 
@@ -171,16 +167,14 @@ def checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
 
 def _are_plausible(facts: _Facts) -> bool:
     layout, report = facts.layout, facts.report
+    bins, penalty, spare = facts.evidence or (1, 1, 0)
     return (
         0 <= facts.made_at < LATEST_TIME
         and 0 <= (facts.readout_at or 0) < LATEST_TIME
         and 0 <= report.bins <= LAST_START
-        and (
-            facts.evidence is None
-            or (
-                min(facts.evidence[:2]) > 0 and facts.evidence[2] >= 0 and max(facts.evidence) < LARGEST_VALUE
-            )
-        )
+        and min(bins, penalty) > 0
+        and spare >= 0
+        and max(bins, penalty, spare) < LARGEST_VALUE
         and 1 <= facts.width <= max(MAX_UNITS, layout.units)
         and (layout.unit_ids is None or len(layout.unit_ids) == layout.units)
         and report.muscles == layout.muscles

@@ -134,11 +134,8 @@ def _stand_in(
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The readout and resting level of a muscle without EMG: as they were, in the others' unit, or zero."""
     if kept is None:
-        zeros = np.zeros(emg.shape[1], np.float32)
-        weights = np.zeros((features.shape[1], emg.shape[1]), np.float32)
-        return {
-            k: part.copy() for k, part in vars(Readout(zeros, weights, zeros, zeros, zeros)).items()
-        }, zeros
+        scale, bias, low, high, rest = np.zeros((5, emg.shape[1]), np.float32)
+        return vars(Readout(scale, np.zeros((features.shape[1], len(rest))), bias, low, high)), rest
     ratio = size_ratio(emg, kept.readout(features, prediction))
     gain = np.float32(1 if 1 / OTHER_UNIT < ratio < OTHER_UNIT else ratio)
     return {name: part * gain for name, part in vars(kept.readout).items()}, kept.resting * gain

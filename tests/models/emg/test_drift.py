@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -81,7 +83,7 @@ def test_findings_do_not_depend_on_the_cuts(cuts):
     whole, cut = (DriftMonitor(CALIBRATION, calibrated=True) for _ in range(2))
     whole.observe(spikes)
     for part in np.split(spikes, sorted(cuts)):
-        cut = cut.copy()
+        cut = copy.deepcopy(cut)
         cut.observe(part)
     assert cut.drift == whole.drift
 
