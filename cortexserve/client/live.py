@@ -11,14 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from websockets.client import ClientProtocol
-from websockets.datastructures import Headers
 from websockets.frames import DATA_OPCODES, CloseCode, Frame, Opcode
 from websockets.http11 import Response
 from websockets.protocol import State
 from websockets.uri import WebSocketURI
 
 from cortexserve.client.transport import Transport, parse, refusal
-from cortexserve.errors import CortexServeError
 
 READ_BYTES = 2**16
 
@@ -39,7 +37,7 @@ class LiveSocket:
             if transport.tls:
                 self._socket = transport.tls.wrap_socket(self._socket, server_hostname=host)
         except (OSError, UnicodeError) as error:
-            raise self._failure(error) from error
+            raise transport.failure(error) from error
         try:
             self._shake_hands(deadline)
         except BaseException:
@@ -48,7 +46,7 @@ class LiveSocket:
 
     def _shake_hands(self, deadline: float) -> None:
         request = self._protocol.connect()
-        request.headers.update(Headers(self._transport.headers))
+        request.headers.update(self._transport.headers)
         self._protocol.send_request(request)
         response: Response = self._next_event(deadline)
         self._transport.reached = True
@@ -58,7 +56,7 @@ class LiveSocket:
     def exchange(self, frame: bytes, deadline: float) -> bytes | dict[str, Any]:
         """Send a binary frame, and return the next message."""
         if self._protocol.state is not State.OPEN:
-            raise self._transport.unreachable("it closed the connection")
+            raise self._transport.failure("it closed the connection")
         self._protocol.send_binary(frame)
         return self.receive(deadline)
 
@@ -68,7 +66,7 @@ class LiveSocket:
         while not (parts and parts[-1].fin):
             frame: Frame = self._next_event(deadline)
             if frame.opcode is Opcode.CLOSE:
-                raise self._transport.unreachable("it closed the connection")
+                raise self._transport.failure("it closed the connection")
             if frame.opcode in DATA_OPCODES:
                 parts.append(frame)
         data = b"".join([part.data for part in parts])
@@ -94,16 +92,12 @@ class LiveSocket:
                 if not self._events and (not data or self._protocol.handshake_exc):
                     raise ConnectionError("it closed the connection")
         except OSError as error:
-            raise self._failure(error) from error
+            raise self._transport.failure(error) from error
         return self._events.popleft()
 
     def _flush(self) -> None:
         for data in self._protocol.data_to_send():
             self._socket.sendall(data)
-
-    def _failure(self, error: Exception) -> CortexServeError:
-        timed_out = isinstance(error, TimeoutError)
-        return self._transport.timed_out() if timed_out else self._transport.unreachable(error)
 
 
 def _left(deadline: float) -> float:

@@ -6,15 +6,25 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
+from urllib.parse import urlencode
 
 import msgspec
 import numpy as np
 
-from cortexserve.client.links import HttpLink, Link, SocketLink
-from cortexserve.client.transport import CONNECT_S, Retries, Transport
-from cortexserve.errors import ConflictError, InputError, NotFoundError, OverloadedError, UnavailableError
+from cortexserve.client.live import LiveSocket
+from cortexserve.client.transport import CONNECT_S, Retries, Transport, parse
+from cortexserve.errors import (
+    ConflictError,
+    CortexServeError,
+    InputError,
+    NotFoundError,
+    OverloadedError,
+    UnavailableError,
+    from_json,
+)
 from cortexserve.wire.decoding import Status
+from cortexserve.wire.frames import FIELDS_HEADER, NPY_TYPE, pack_frame, pack_npy, unpack_frame, unpack_npy
 from cortexserve.wire.limits import REPEAT_BINS
 
 logger = logging.getLogger("cortexserve.client")
@@ -26,6 +36,9 @@ FIRST_WAIT_S = 2.0
 # Bins after such a pause begin a new run, which yesterday's calibration must not slip into.
 PAUSE_S = 600.0
 
+# Bins travel as frames on a WebSocket, or as .npy over HTTP, which has its own time-outs.
+Link = Literal["socket", "http"]
+
 
 class Sender:
     """`next` is the number of the next bin, or None until the service has said where the session stands."""
@@ -33,30 +46,30 @@ class Sender:
     def __init__(self, transport: Transport, names: dict[str, str], reuse: bool, uncalibrated: bool) -> None:
         names = names | {"uncalibrated": "true"} if uncalibrated else names
         self._transport, self._names, self._id, self._reuse = transport, names, names["session_id"], reuse
-        self.live = SocketLink(transport, self._query, self.hear)
-        self.bulk = HttpLink(transport, self._query, self.hear)
+        self._socket: LiveSocket | None = None
+        # The link on which the service is known to stand where its last answer left it.
+        self._in_step: Link | None = None
         self.status = Status()
         self.recoveries = 0
         self._used_at = time.time()
         self.forget()
 
     def forget(self) -> None:
-        self.live.close()
+        self.disconnect()
         self.next: int | None = None
         self._running = False
-        # Where the service stood after its last answer, and the link on which that is known to hold still.
-        self._answered = 0
-        self._in_step: Link | None = None
+        self._answered = 0  # where the service stood after its last answer
         self._recent: deque[tuple[int, np.ndarray]] = deque()
 
     def disconnect(self) -> None:
-        self.live.close()
-        self._in_step = None
+        if self._socket:
+            self._socket.close()
+        self._socket = self._in_step = None
 
     def look(self) -> None:
         """Learn the session's layout. Only the socket tells it for a session that has not begun."""
         try:
-            self.live.locate(time.monotonic() + CONNECT_S)
+            self._locate("socket", time.monotonic() + CONNECT_S)
         finally:
             self.disconnect()
 
@@ -84,7 +97,7 @@ class Sender:
         while True:
             deadline = time.monotonic() + min(wait_s, retries.left_s)
             # Whatever ends this try early, Ctrl-C too, leaves the service's place unknown.
-            in_step, self._in_step = self._in_step is link, None
+            in_step, self._in_step = self._in_step == link, None
             try:
                 if not in_step or counts.shape[1] != self.status.units:
                     self._catch_up(link, counts, sent, deadline)
@@ -97,7 +110,7 @@ class Sender:
             except (UnavailableError, OverloadedError) as error:
                 wait_s *= 2 if error.code == "timeout" else 1
                 if not (self._transport.reached and retries.pause()):
-                    if link is self.live and self._running:  # a rig goes on, so the bins keep their place
+                    if link == "socket" and self._running:  # a rig goes on, so the bins keep their place
                         self._keep(counts)
                     raise
             except ConflictError as error:
@@ -119,10 +132,51 @@ class Sender:
         reuse = self._reuse or self._running
         return {**self._names, "on_gap": "continue", "reuse": str(reuse).lower()}
 
+    def _locate(self, link: Link, deadline: float) -> int:
+        """The number of the bin that the service expects next."""
+        if link == "socket":
+            self.disconnect()
+            self._socket = LiveSocket(self._transport, urlencode(self._query()), deadline)
+            view = self._socket.receive(deadline)
+        else:
+            try:
+                view = parse(self._transport.once("GET", f"/sessions/{self._id}").content)
+            except NotFoundError as error:
+                if error.code != "no_session":
+                    raise
+                view = {"next": 0, "calibrated": False}
+        if isinstance(view, bytes) or "next" not in view:
+            raise CortexServeError("The answer is not cortexserve's: check the URL.", "bad_answer")
+        self.hear(view)
+        return view["next"]
+
+    def _exchange(self, link: Link, start: int, bins: np.ndarray, deadline: float) -> tuple[np.ndarray, int]:
+        """One try. Gives the EMG, flat, and how many bins the service skipped just before `start`."""
+        if link == "http":
+            query, headers = self._query() | {"start": str(start)}, {"content-type": NPY_TYPE}
+            answer = self._transport.once(
+                "POST", "/decode", params=query, content=pack_npy(bins), headers=headers
+            )
+            fields = parse(answer.headers.get(FIELDS_HEADER, ""))
+            self.hear(fields)
+            return unpack_npy(answer.content).ravel(), fields["missed"]
+        assert self._socket
+        message, missed = self._socket.exchange(pack_frame(start, bins), deadline), 0
+        while isinstance(message, dict):
+            kind = message.pop("type", None)
+            if kind == "error":
+                raise from_json(message.pop("status"), message)
+            if kind == "gap":
+                missed = message["missed"]
+            elif kind == "status":
+                self.hear(message)
+            message = self._socket.receive(deadline)
+        return unpack_frame(message, "<f4")[1], missed
+
     def _deliver(self, link: Link, counts: np.ndarray, deadline: float) -> np.ndarray | None:
         """None if the service turns out to have lost its place, and so has decoded from the wrong state."""
         assert self.next is not None
-        emg, missed = link.send(self.next, counts, deadline)
+        emg, missed = self._exchange(link, self.next, counts, deadline)
         if missed > self.next - self._answered:
             return None
         if emg.size != len(counts) * len(self.status.muscles or ()):
@@ -146,7 +200,7 @@ class Sender:
     def _catch_up(self, link: Link, counts: np.ndarray, sent: bool, deadline: float) -> None:
         """Ask where the service stands, and send it the recent bins that it lacks. `sent` says that `counts`
         may have reached it already."""
-        place = link.locate(deadline)
+        place = self._locate(link, deadline)
         if self.next is None or not (self._running or sent):
             self.next = self._answered = place
         if (units := self.status.units) not in (None, counts.shape[1]):
@@ -168,7 +222,7 @@ class Sender:
             )
         lost, replayed = place < self._answered, 0
         for start, run in self._runs(place, counts.shape[1]):
-            link.send(start, run, deadline)
+            self._exchange(link, start, run, deadline)
             place, replayed = start + len(run), replayed + len(run)
         self._answered = place
         if lost:
@@ -180,10 +234,10 @@ class Sender:
 
     def _reset(self, link: Link, deadline: float) -> int:
         """Clear a state that is of no use, so that the recent bins can rebuild it."""
-        wait_s = max(deadline - time.monotonic(), 1e-3) if link is self.live else self._transport.timeout_s
+        wait_s = max(deadline - time.monotonic(), 1e-3) if link == "socket" else self._transport.timeout_s
         with suppress(NotFoundError):
             self._transport.once("POST", f"/sessions/{self._id}/reset", timeout=wait_s)
-        return link.locate(deadline)
+        return self._locate(link, deadline)
 
     def _runs(self, first: int, units: int) -> Iterator[tuple[int, np.ndarray]]:
         """The kept bins from number `first` on, in runs without a gap that each fit a frame."""

@@ -70,7 +70,7 @@ class Session(BaseSession):
         counts = as_counts(spikes)
         if len(counts) > limits.REPEAT_BINS:
             raise LimitError(f"A step holds at most {limits.REPEAT_BINS} bins: use decode() for more.")
-        emg = self._sender.send(self._sender.live, counts, self._step_timeout_s)
+        emg = self._sender.send("socket", counts, self._step_timeout_s)
         return emg if np.ndim(spikes) == 2 else emg[0]
 
     def decode(self, spikes: ArrayLike, progress: Callable[[int], object] | None = None) -> np.ndarray:
@@ -79,7 +79,7 @@ class Session(BaseSession):
         while first < len(counts):
             began = time.monotonic()
             chunk = counts[first : first + size]
-            parts.append(self._sender.send(self._sender.bulk, chunk, self._transport.retry_s))
+            parts.append(self._sender.send("http", chunk, self._transport.retry_s))
             first += len(chunk)
             if time.monotonic() - began < QUICK_CHUNK_S:
                 size = min(4 * size, MAX_CHUNK_BINS)

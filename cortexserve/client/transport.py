@@ -130,22 +130,18 @@ class Transport:
         self.check_open()
         try:
             response = self._http.request(method, path, **options)
-        except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
-            raise self.timed_out() from error
         except (httpx.HTTPError, UnicodeError) as error:
-            raise self.unreachable(error) from error
+            raise self.failure(error) from error
         self.reached = True
         if not response.is_success:
             raise refusal(response.status_code, response.content)
         return response
 
-    def timed_out(self) -> UnavailableError:
-        return UnavailableError(
-            f"The service at {self.url} did not answer in time. Check its load, or raise the time-out.",
-            "timeout",
-        )
-
-    def unreachable(self, cause: object) -> UnavailableError:
+    def failure(self, cause: Exception | str) -> UnavailableError:
+        """The error for a request, or a socket, that got no answer."""
+        if isinstance(cause, TimeoutError | httpx.ReadTimeout | httpx.WriteTimeout):
+            slow = f"The service at {self.url} did not answer in time. Check its load, or raise the time-out."
+            return UnavailableError(slow, "timeout")
         if "CERTIFICATE_VERIFY_FAILED" in str(cause):  # httpx keeps only the text of ssl's error
             return UnavailableError(
                 f"The certificate of {self.url} is not trusted ({cause}). Name its authority's file in "

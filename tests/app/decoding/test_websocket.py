@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cortexserve.client.links import SocketLink
+from cortexserve.client.recovery import Sender
 from cortexserve.errors import UnavailableError
 from tests.support.decoders import UNITS, day
 from tests.support.service import calibration_body
@@ -109,7 +109,7 @@ def test_an_error_frame_has_the_status_that_http_would_give(client, monkeypatch)
         socket.receive_json()
         monkeypatch.setattr(client.app.state.service.sessions.calibrations, "get", down)
         socket.send_bytes(frame(0, SPIKES[0]))
-        link = SocketLink(None, None, None)
-        link.socket = SimpleNamespace(exchange=lambda *_: socket.receive_json())
+        sender = Sender(None, {"session_id": "a"}, reuse=False, uncalibrated=True)
+        sender._socket = SimpleNamespace(exchange=lambda *_: socket.receive_json())
         with pytest.raises(UnavailableError, match="database is down"):
-            link.send(0, SPIKES[:1], 0)
+            sender._exchange("socket", 0, SPIKES[:1], 0)
