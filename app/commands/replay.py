@@ -3,6 +3,7 @@
 import json
 import logging
 from argparse import BooleanOptionalAction, Namespace
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,8 +34,8 @@ def add_options(parser: Parser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from app.commands.replay_results import save_results, summarise
-    from app.commands.replay_run import new_session, run_replay
+    from app.commands.replay_results import save_results
+    from app.commands.replay_run import calibrate, stream, temporary_session
     from cortexserve import Client
     from cortexserve.client.transport import check_seconds
     from cortexserve.recording import read_recording
@@ -59,10 +60,13 @@ def run(options: Namespace) -> None:
             raise InputError(f"{recording} has no EMG to calibrate on. Pass", option="labels", value=False)
         if options.feedback and not rest.muscles:
             raise InputError("The recording has no EMG to send: leave out --feedback.")
-        session = new_session(client, options.session, decoder["name"])
-        replay = run_replay(session, start, rest, options.labels, options.real_time, options.feedback)
-    summary = {"recording": str(recording), "decoder": decoder["name"], **summarise(replay), "out": str(out)}
-    save_results([out / name for name in FILES], replay, summary)
+        with temporary_session(client, options.session, decoder["name"]) as session:
+            report = calibrate(session, start, options.labels)
+            rest = rest.with_muscles(report.muscles)
+            predictions, scores = stream(session, rest, len(start), options.real_time, options.feedback)
+    inputs = {"recording": str(recording), "decoder": decoder["name"], "calibration": asdict(report)}
+    summary = inputs | scores | {"out": str(out)}
+    save_results([out / name for name in FILES], predictions, summary)
     if options.json:
         print(json.dumps(summary))
     else:
@@ -102,11 +106,8 @@ def _show(summary: dict[str, Any]) -> None:
         return "none" if value is None else f"{value:.2f}"
 
     latency, calibration, bin_size_s = summary["latency_ms"], summary["calibration"], summary["bin_size_s"]
-    fit = (
-        "spikes alone"
-        if calibration["r2_after"] is None
-        else f"R² {calibration['r2_after']:.2f} cross-validated"
-    )
+    r2_after = calibration["r2_after"]
+    fit = "spikes alone" if r2_after is None else f"R² {r2_after:.2f} cross-validated"
     rows = {
         "Decoder": summary["decoder"],
         "Calibrated on": f"the first {summary['first_bin'] * bin_size_s:g} s ({fit})",

@@ -1,36 +1,23 @@
-"""Playing a recording to the service as a rig would."""
+"""Playing a recording to the service as a rig would, and scoring what comes back."""
 
 import secrets
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
-from cortexserve.client import CalibrationReport, Client, FeedbackReport, Session
+from cortexserve.client import CalibrationReport, Client, Session
 from cortexserve.commandline import progress
 from cortexserve.errors import ConflictError, CortexServeError, NotFoundError
-from cortexserve.recording import Recording, match_names
+from cortexserve.recording import Recording
+from models.emg.scores import r2, r2_per_muscle
 
 
-@dataclass(frozen=True)
-class Run:
-    """`streamed` begins at bin `first_bin` of the file. `emg` is the prediction for it, with the columns of
-    `calibration.muscles`. `delays_s` run from when each bin was due, and `latencies_s` from its sending."""
-
-    calibration: CalibrationReport
-    first_bin: int
-    streamed: Recording
-    emg: np.ndarray
-    latencies_s: np.ndarray
-    delays_s: np.ndarray
-    drift: str | None
-    recoveries: int
-    interrupted: bool
-    feedback: FeedbackReport | None = None
-
-
-def new_session(client: Client, name: str | None, decoder: str) -> Session:
+@contextmanager
+def temporary_session(client: Client, name: str | None, decoder: str) -> Iterator[Session]:
     """One that no rig uses, since a replay replaces its calibration and then deletes it."""
     session = client.session(name or f"replay-{secrets.token_hex(8)}", decoder=decoder)
     with suppress(NotFoundError):
@@ -38,37 +25,35 @@ def new_session(client: Client, name: str | None, decoder: str) -> Session:
         raise ConflictError(
             f"The session {session.id} exists, and a replay would delete it. Choose another name."
         )
-    return session
-
-
-def run_replay(
-    session: Session, start: Recording, rest: Recording, labels: bool, real_time: bool, feedback: bool
-) -> Run:
-    """Calibrate on `start` and stream `rest`. The session is deleted afterwards."""
     try:
-        with progress("Calibrating", None):
-            parts = start.stretches() or [start]
-            report = session.calibrate(
-                [part.spikes for part in parts],
-                [part.emg for part in parts] if labels else None,
-                mask=[part.mask for part in parts] if labels else None,
-                bin_size_s=start.bin_size_s,
-                muscles=start.muscles if labels else None,
-                unit_ids=start.unit_ids,
-            )
-        return _stream(session, report, len(start), rest, real_time, feedback)
+        yield session
     finally:
         with suppress(CortexServeError):
             session.delete()
 
 
-def _stream(
-    session: Session, report: CalibrationReport, first: int, rest: Recording, real_time: bool, feedback: bool
-) -> Run:
-    emg = np.empty((len(rest), len(report.muscles)), np.float32)
-    latencies, delays = np.empty((2, len(rest)))
+def calibrate(session: Session, start: Recording, labels: bool) -> CalibrationReport:
+    with progress("Calibrating", None):
+        parts = start.stretches() or [start]
+        return session.calibrate(
+            [part.spikes for part in parts],
+            [part.emg for part in parts] if labels else None,
+            mask=[part.mask for part in parts] if labels else None,
+            bin_size_s=start.bin_size_s,
+            muscles=start.muscles if labels else None,
+            unit_ids=start.unit_ids,
+        )
+
+
+def stream(
+    session: Session, rest: Recording, first_bin: int, real_time: bool, feedback: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The predictions and their summary. `rest` has the session's muscles, and begins at `first_bin`."""
+    emg = np.empty(rest.emg.shape, np.float32)
+    # A latency runs from a bin's sending, and a delay from when it was due.
+    latencies_ms, delays_s = np.empty((2, len(rest)))
     done, drift, heard = 0, None, None
-    second, truth = max(1, round(1 / rest.bin_size_s)), _labels(rest, report.muscles) if feedback else None
+    second = max(1, round(1 / rest.bin_size_s))
     with progress("Streaming", len(rest)) as advance:
         began = time.perf_counter()
         try:
@@ -79,20 +64,40 @@ def _stream(
                 sent = time.perf_counter()
                 emg[done] = session.step(counts)
                 answered = time.perf_counter()
-                latencies[done], delays[done] = answered - sent, answered - due
+                latencies_ms[done], delays_s[done] = (answered - sent) * 1000, answered - due
                 if drift is None and session.drift.recalibrate:
-                    drift = f"from {(first + done) * rest.bin_size_s:.0f} s: {session.drift.reason}"
+                    drift = f"from {(first_bin + done) * rest.bin_size_s:.0f} s: {session.drift.reason}"
                 done += 1
                 advance(1)
-                if truth is not None and done % second == 0:
-                    heard = session.feedback(truth[done - second : done], learn=True)
+                if feedback and done % second == 0:
+                    last = rest[done - second : done]
+                    heard = session.feedback(np.where(last.mask[:, None], last.emg, np.nan), learn=True)
         except KeyboardInterrupt:
             if not done:
                 raise
-    results = emg[:done], latencies[:done], delays[:done]
-    return Run(report, first, rest[:done], *results, drift, session.recoveries, done < len(rest), heard)
-
-
-def _labels(day: Recording, muscles: tuple[str, ...]) -> np.ndarray:
-    columns = match_names(day.muscles, muscles)
-    return np.where(day.mask[:, None] & (columns >= 0), day.emg[:, columns], np.nan)
+    streamed = rest[:done]
+    predictions = {
+        "predicted": emg[:done],
+        "recorded": streamed.emg,
+        "mask": streamed.mask,
+        "muscles": rest.muscles,
+        "bin": first_bin + np.arange(done),
+        "bin_size_s": rest.bin_size_s,
+        "latency_ms": latencies_ms[:done],
+    }
+    truth, estimate = streamed.emg[streamed.mask], emg[:done][streamed.mask]
+    quantiles = np.quantile(latencies_ms[:done], [0.5, 0.99, 1]).round(4).tolist()
+    return predictions, {
+        "bin_size_s": rest.bin_size_s,
+        "first_bin": first_bin,
+        "bins": done,
+        "scored_bins": int(np.isfinite(truth).any(axis=1).sum()),
+        "r2": r2(truth, estimate),
+        "r2_per_muscle": dict(zip(rest.muscles, r2_per_muscle(truth, estimate), strict=True)),
+        "latency_ms": dict(zip(("median", "p99", "max"), quantiles, strict=True)),
+        "late_bins": int((delays_s[:done] > rest.bin_size_s).sum()),
+        "drift": drift,
+        "feedback": asdict(heard) if heard else None,
+        "recoveries": session.recoveries,
+        "interrupted": done < len(rest),
+    }

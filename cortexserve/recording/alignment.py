@@ -4,28 +4,10 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from cortexserve.errors import InputError
 from cortexserve.recording.arrays import Recording, listed, match_names, same_bins
 
 logger = logging.getLogger(__name__)
-
-
-def with_muscles(recording: Recording, muscles: tuple[str, ...]) -> Recording:
-    """With these columns of EMG, missing throughout for a muscle that it lacks."""
-    if recording.muscles == muscles:
-        return recording
-    columns = match_names(recording.muscles, muscles)
-    absent = [name for name, column in zip(muscles, columns, strict=True) if column < 0]
-    if absent and recording.muscles:
-        logger.warning("%s lacks the muscles %s, and is used for its others.", recording.name, listed(absent))
-
-    def arranged(values: np.ndarray) -> np.ndarray:
-        return np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan).take(columns, axis=1)
-
-    decoded = None if recording.decoded is None else arranged(recording.decoded)
-    return replace(recording, emg=arranged(recording.emg), decoded=decoded, muscles=muscles)
 
 
 def aligned(recordings: list[Recording], muscles: Sequence[str] = ()) -> list[Recording]:
@@ -38,10 +20,13 @@ def aligned(recordings: list[Recording], muscles: Sequence[str] = ()) -> list[Re
                 f"{first.bin_size_s:g} s. Use recordings with one bin size."
             )
     held = _union(one.muscles for one in recordings)
-    if unknown := [name for name, at in zip(muscles, match_names(held, muscles), strict=True) if at < 0]:
+    if unknown := _absent(muscles, held):
         raise InputError(f"No recording has the muscles {listed(unknown)}. They have: {listed(held)}.")
     kept = tuple(muscles) or held
-    matched = [replace(with_muscles(one, kept), bin_size_s=first.bin_size_s) for one in recordings]
+    for one in recordings:
+        if one.muscles and (absent := _absent(kept, one.muscles)):
+            logger.warning("%s lacks the muscles %s, and is used for its others.", one.name, listed(absent))
+    matched = [replace(one.with_muscles(kept), bin_size_s=first.bin_size_s) for one in recordings]
 
     reference = next((one for one in matched if one.unit_ids), first)
     for other in matched:
@@ -50,6 +35,10 @@ def aligned(recordings: list[Recording], muscles: Sequence[str] = ()) -> list[Re
         return matched
     every = _union(one.unit_ids or () for one in matched)
     return [_with_units(one, one.unit_ids or reference.unit_ids, every) for one in matched]
+
+
+def _absent(wanted: Sequence[str], held: Sequence[str]) -> list[str]:
+    return [name for name, column in zip(wanted, match_names(held, wanted), strict=True) if column < 0]
 
 
 def _union(lists: Iterable[Sequence[str]]) -> tuple[str, ...]:
@@ -79,7 +68,7 @@ def _check_units(one: Recording, reference: Recording) -> None:
 def _with_units(recording: Recording, own: tuple[str, ...], every: tuple[str, ...]) -> Recording:
     columns = match_names(own, every)
     spikes = recording.spikes.take(columns, axis=1)
-    if absent := [unit for unit, column in zip(every, columns, strict=True) if column < 0]:
+    if absent := _absent(every, own):
         logger.warning("%s lacks the units %s, which count as silent.", recording.name, listed(absent))
         spikes[:, columns < 0] = 0
     return replace(recording, spikes=spikes, unit_ids=every)

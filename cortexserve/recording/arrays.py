@@ -54,6 +54,18 @@ class Recording:
         """The parts between its outages."""
         return [self[first:end] for first, end in runs(self.observed)]
 
+    def with_muscles(self, muscles: tuple[str, ...]) -> "Recording":
+        """With these columns of EMG, missing throughout for a muscle that it lacks."""
+        if self.muscles == muscles:
+            return self
+        columns = match_names(self.muscles, muscles)
+
+        def arranged(values: np.ndarray) -> np.ndarray:
+            return np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan).take(columns, axis=1)
+
+        decoded = None if self.decoded is None else arranged(self.decoded)
+        return replace(self, emg=arranged(self.emg), decoded=decoded, muscles=muscles)
+
 
 def runs(marks: np.ndarray) -> np.ndarray:
     """The first index of each run of true values, and the index after its last: (runs, 2)."""
