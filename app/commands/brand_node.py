@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from app.commands import brand
 from cortexserve.commandline import Parser
-from cortexserve.errors import CortexServeError, InputError, UnavailableError, as_flag
+from cortexserve.errors import CortexServeError, InputError, as_flag
 
 NODE = "cortexserve"
 
@@ -51,15 +51,12 @@ def _install(module: Path) -> Path:
 def _run_node(options: Namespace) -> None:
     import redis
 
-    from cortexserve.brand import connect
+    from cortexserve.brand.bridge import connect, newest_entry
 
-    name, host, socket = options.nickname, options.redis_host, options.redis_socket
-    address = f"[{host}]" if ":" in host else host
-    url = (
-        f"unix://{quote(str(Path(socket).absolute()))}"
-        if socket
-        else f"redis://{address}:{options.redis_port}"
-    )
+    name, host = options.nickname, options.redis_host
+    url = f"redis://{f'[{host}]' if ':' in host else host}:{options.redis_port}"
+    if options.redis_socket:
+        url = f"unix://{quote(str(Path(options.redis_socket).absolute()))}"
     with connect(url) as server:
 
         def post(stream: str, **fields: Any) -> None:
@@ -71,10 +68,7 @@ def _run_node(options: Namespace) -> None:
                 super().emit(record)
                 post("console_logging", message=self.format(record))
 
-        try:
-            graphs: Any = server.xrevrange("supergraph_stream", count=1)
-        except redis.RedisError as error:
-            raise UnavailableError(f"The supervisor's Redis cannot be read: {error}") from error
+        _, graph = newest_entry(server, "supergraph_stream")
         handler, logger = Console(), logging.getLogger("cortexserve")
         label = name.replace("%", "%%")
         handler.setFormatter(logging.Formatter(f"%(asctime)s [{label}] %(levelname)s: %(message)s"))
@@ -82,7 +76,7 @@ def _run_node(options: Namespace) -> None:
         try:
             parser = Parser(f"the parameters of {name}")
             brand.add_options(parser)
-            bridge = parser.parse_args([*_flags(graphs, name), f"--redis-url={url}"])
+            bridge = parser.parse_args([*_flags(graph, name), f"--redis-url={url}"])
             post(f"{name}_state", code=0, status="initialized")
             brand.run(bridge)
         except CortexServeError as error:
@@ -94,10 +88,10 @@ def _run_node(options: Namespace) -> None:
         post(f"{name}_state", code=0, status="done")
 
 
-def _flags(graphs: list[Any], name: str) -> list[str]:
+def _flags(graph: dict[bytes, bytes], name: str) -> list[str]:
     """The node's parameters in the latest graph, as options of `cortexserve brand`."""
     try:
-        parameters = dict(json.loads(graphs[0][1][b"data"])["nodes"][name]["parameters"])
+        parameters = dict(json.loads(graph[b"data"])["nodes"][name]["parameters"])
     except (LookupError, TypeError, ValueError):
         raise InputError(
             f"The supervisor has published no graph with parameters for the node {name}."

@@ -227,6 +227,14 @@ def test_a_wrong_set_up_stops_it_with_one_line(rig, monkeypatch):
         assert result.returncode == 1 and words in result.stderr and result.stderr.count("\n") == 1
 
     with running_redis(rig.folder, rig.port) as server, bridged(rig) as bridge:
+        server.set("emg", "not a stream")
+        flags = "--input-bin-ms", 10, "--feedback-stream", "emg"
+        arguments = command(rig, shared_service().url, "set-up", *flags)
+        result = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=60)
+        assert (
+            result.returncode == 1 and "emg is a stream" in result.stderr and result.stderr.count("\n") == 1
+        )
+
         publish(server, [0], dtype="int16")
         assert bridge.wait(30) == 1
     assert "Set the input dtype" in bridge.tally["detail"]

@@ -8,8 +8,9 @@ import redis
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortexserve import brand
-from cortexserve.brand import Bridge, Format, Summer
+from cortexserve.brand import bridge as brand
+from cortexserve.brand.bridge import Bridge, Summer
+from cortexserve.brand.format import Format
 
 
 @given(st.integers(1, 5), st.integers(0, 2**63), st.sets(st.integers(1, 59)))
@@ -40,7 +41,7 @@ def test_a_stop_at_any_line_of_an_outage_ends_the_run(monkeypatch):
 
     def run(stop_at):
         server = SimpleNamespace(xrevrange=lambda *_, **__: [], pipeline=away)
-        bridge, steps = Bridge(SimpleNamespace(bin_size_s=0.02), server, Format(0.01)), itertools.count()
+        bridge, steps = Bridge(SimpleNamespace(bin_size_s=0.02), server, Format(10)), itertools.count()
 
         def trace(*_):
             if next(steps) == stop_at:

@@ -1,17 +1,19 @@
-"""A bridge for BRAND rigs: bins from one Redis stream, and their EMG to another."""
+"""Bins from one Redis stream, and their EMG to another."""
 
 import logging
 import math
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from cortexserve.brand.format import Format
 from cortexserve.client import Session
 from cortexserve.counts import MAX_COUNT, as_counts
 from cortexserve.errors import InputError, OverloadedError, UnavailableError
@@ -27,37 +29,6 @@ REPORT_EVERY_S = 2.0
 SILENCE_S = 5.0
 # A longer jump in the index is a rig that has started afresh, not a run of lost bins.
 LONGEST_GAP = 2**32
-
-
-@dataclass(frozen=True)
-class Format:
-    """The rig's streams. `input_bin_s` is the size of its bins."""
-
-    input_bin_s: float
-    input_stream: str = "binned_spikes"
-    input_field: str = "samples"
-    input_dtype: str = "int8"
-    output_stream: str = "decoded_emg"
-    output_field: str = "samples"
-    output_dtype: str = "float32"
-    index_field: str = "i"
-    time_field: str = "ts"
-    sync_field: str = "sync"
-    feedback_stream: str | None = None
-    feedback_field: str = "samples"
-    feedback_dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        if self.input_stream == self.output_stream:
-            raise InputError("The output stream must differ from the input stream.")
-        if self.feedback_stream in (self.input_stream, self.output_stream):
-            raise InputError("The feedback stream must differ from the input and output streams.")
-        if _kind(self.feedback_dtype) not in ("i", "u", "f"):
-            raise InputError("The feedback dtype must be a number like float32.")
-        if len({self.output_field, self.index_field, self.time_field, self.sync_field, "i_in"}) < 5:
-            raise InputError("The output, index, time and sync fields need different names, other than i_in.")
-        if _kind(self.input_dtype) not in ("i", "u", "f") or _kind(self.output_dtype) != "f":
-            raise InputError("The input dtype must be a number like int8, and the output's one like float32.")
 
 
 @dataclass
@@ -115,17 +86,48 @@ def connect(url: str) -> redis.Redis:
         raise InputError("The Redis URL must be like redis://127.0.0.1:6379 or unix:///path.sock.") from None
 
 
+def newest_entry(server: redis.Redis, stream: str) -> tuple[bytes, dict[bytes, bytes]]:
+    """Its id and fields. For an empty stream, an id that comes before all others."""
+    try:
+        entries: Any = server.xrevrange(stream, count=1)
+    except redis.RedisError as error:
+        raise UnavailableError(
+            f"Redis cannot be read: {error} Check that it runs, its URL, and that {stream} is a stream."
+        ) from error
+    return entries[0] if entries else (b"0-0", {})
+
+
+def read_entry(
+    fields: dict[bytes, bytes], form: Format, role: Literal["input", "feedback"], width: int
+) -> tuple[int, np.ndarray]:
+    """An entry's index, and its `width` values: one for each unit or, in feedback, for each muscle."""
+    stream, field, dtype = (getattr(form, f"{role}_{part}") for part in ("stream", "field", "dtype"))
+    samples, index = fields.get(field.encode()), fields.get(form.index_field.encode(), b"")
+    if samples is None or len(index) != 8:
+        raise InputError(
+            f"Each entry of {stream} needs its values in {field!r} and a uint64 in {form.index_field!r}. "
+            "Set the names of the rig's fields."
+        )
+    if len(samples) != width * np.dtype(dtype).itemsize:
+        columns = "units" if role == "input" else "muscles"
+        raise InputError(
+            f"An entry holds {len(samples)} bytes, which is not the session's {width} {columns} as {dtype}. "
+            f"Set the {role} dtype, or calibrate with the rig's {columns}."
+        )
+    return int.from_bytes(index, "little"), np.frombuffer(samples, dtype)
+
+
 class Bridge:
     """Decodes the entries that come after its making. Every bin goes through the decoder, but EMG that is
     over `max_lag_s` old is not written: it would drive the rig by what the animal did a while ago."""
 
     def __init__(self, session: Session, server: redis.Redis, form: Format, max_lag_s: float = 0.5) -> None:
-        self._session, self._redis, self._form, self._max_lag_s = session, server, form, max_lag_s
-        factor = session.bin_size_s / form.input_bin_s if form.input_bin_s > 0 else 0
+        self.session, self.server, self.form, self._max_lag_s = session, server, form, max_lag_s
+        factor = session.bin_size_s * 1000 / form.input_bin_ms if form.input_bin_ms > 0 else 0
         if not 0.5 < factor < 1e4 or not math.isclose(factor, round(factor), rel_tol=1e-3):
             raise InputError(
                 f"The model takes bins of {session.bin_size_s * 1000:g} ms, which is not a whole number of "
-                f"the rig's bins of {form.input_bin_s * 1000:g} ms. Bin, or calibrate, at a size that fits."
+                f"the rig's bins of {form.input_bin_ms:g} ms. Bin, or calibrate, at a size that fits."
             )
         self.factor, self.tally = round(factor), Tally()
         self._summer, self._bin_size_s = Summer(self.factor), session.bin_size_s
@@ -133,13 +135,7 @@ class Bridge:
         self._has_read = self.stopped = False
         #: For each recent bin, the rig's index of its last entry and its number in the session.
         self.numbers: deque[tuple[int, int]] = deque(maxlen=math.ceil(2 * FEEDBACK_S / self._bin_size_s))
-        try:
-            newest: Any = server.xrevrange(form.input_stream, count=1)
-        except redis.RedisError as error:
-            raise UnavailableError(
-                f"Redis cannot be read: {error} Check that it runs, its URL, and the input stream's name."
-            ) from error
-        self._last_id = newest[0][0] if newest else b"0-0"
+        self._last_id, _ = newest_entry(server, form.input_stream)
 
     def stop(self) -> None:
         """Safe in a signal handler. Setting an Event is not: the thread it interrupts may hold the lock."""
@@ -154,7 +150,7 @@ class Bridge:
                     heard_at = time.monotonic()
                 elif time.monotonic() - heard_at > SILENCE_S:
                     heard_at = math.inf
-                    logger.warning("No entries are coming on the stream %s.", self._form.input_stream)
+                    logger.warning("No entries are coming on the stream %s.", self.form.input_stream)
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 self._report("Redis is away, and is being tried again: %s", error)
                 time.sleep(RECONNECT_S)
@@ -163,8 +159,8 @@ class Bridge:
 
     def _turn(self) -> bool:
         """Take all that is waiting in one step, which is how a backlog is caught up with."""
-        with self._redis.pipeline(transaction=False) as commands:
-            commands.xread({self._form.input_stream: self._last_id}, REPEAT_BINS * self.factor, BLOCK_MS)
+        with self.server.pipeline(transaction=False) as commands:
+            commands.xread({self.form.input_stream: self._last_id}, REPEAT_BINS * self.factor, BLOCK_MS)
             commands.time()
             streams, (seconds, microseconds) = commands.execute()
         if not streams:
@@ -173,19 +169,16 @@ class Bridge:
         offset_s = seconds + microseconds / 1e6 - time.monotonic()
         entries = streams[0][1]
         self._last_id = entries[-1][0]
-        run: list[Bin] = []
-        runs = [run]
-        for whole in filter(None, (self._take(*entry) for entry in entries)):
-            if whole.missed_before and run:
-                runs.append(run := [])
-            run.append(whole)
-        for run in filter(None, runs):
-            self._decode(run, offset_s)
+        bins = [whole for entry in entries if (whole := self._take(*entry))]
+        starts = [row for row, whole in enumerate(bins) if row == 0 or whole.missed_before]
+        for first, end in pairwise([*starts, len(bins)]):
+            self._decode(bins[first:end], offset_s)
         return True
 
     def _take(self, entry_id: bytes, fields: dict[bytes, bytes]) -> Bin | None:
         try:
-            index, counts = self._read(fields)
+            index, values = read_entry(fields, self.form, "input", self.session.units)
+            counts = as_counts(values)[0]
         except InputError as error:
             if not self._has_read:
                 raise
@@ -196,38 +189,23 @@ class Bridge:
         if (summed := self._summer.add(index, counts)) is None:
             return None
         came_s = int(entry_id.partition(b"-")[0]) / 1000
-        return Bin(*summed, index, fields.get(self._form.sync_field.encode()), came_s)
-
-    def _read(self, fields: dict[bytes, bytes]) -> tuple[int, np.ndarray]:
-        form, units = self._form, self._session.units
-        samples, index = fields.get(form.input_field.encode()), fields.get(form.index_field.encode())
-        if samples is None or index is None or len(index) != 8:
-            raise InputError(
-                f"Each entry of {form.input_stream} needs the counts in {form.input_field!r} and a uint64 in "
-                f"{form.index_field!r}. Set the names of the rig's fields."
-            )
-        if len(samples) != units * np.dtype(form.input_dtype).itemsize:
-            raise InputError(
-                f"An entry holds {len(samples)} bytes, which is not the session's {units} units as "
-                f"{form.input_dtype}. Set the input dtype, or calibrate with the rig's units."
-            )
-        return int.from_bytes(index, "little"), as_counts(np.frombuffer(samples, form.input_dtype))[0]
+        return Bin(*summed, index, fields.get(self.form.sync_field.encode()), came_s)
 
     def _decode(self, run: list[Bin], offset_s: float) -> None:
         tally = self.tally
         if missed := run[0].missed_before:
             tally.missed += missed
-            self._session.skip(missed)
+            self.session.skip(missed)
             self._report("The rig's stream has gaps: %d bins missed so far.", tally.missed)
         tally.dropped += len(run)  # until they are written
         try:
-            emg = self._session.step(np.array([whole.counts for whole in run]))
+            emg = self.session.step(np.array([whole.counts for whole in run]))
         except (UnavailableError, OverloadedError) as error:
             self._report("No EMG is being written: %s", error)
             return
-        if self._form.feedback_stream:
+        if self.form.feedback_stream:
             self.numbers.extend(
-                (whole.last_index, n) for n, whole in enumerate(run, self._session.next - len(run))
+                (whole.last_index, n) for n, whole in enumerate(run, self.session.next - len(run))
             )
         lags = time.monotonic() + offset_s - np.array([whole.came_s for whole in run])
         fresh = np.flatnonzero(lags <= self._max_lag_s).tolist()
@@ -240,8 +218,8 @@ class Bridge:
             self._report(message, lags[0] * 1000, tally.late, tally.dropped)
 
     def _write(self, outputs: list[tuple[Bin, np.ndarray]]) -> None:
-        form = self._form
-        with self._redis.pipeline(transaction=False) as commands:
+        form = self.form
+        with self.server.pipeline(transaction=False) as commands:
             for number, (whole, emg) in enumerate(outputs, self.tally.written):
                 fields: dict[Any, Any] = {
                     form.output_field: emg.astype(form.output_dtype).tobytes(),
@@ -260,10 +238,3 @@ class Bridge:
         if time.monotonic() - self._reported.get(message, -math.inf) >= REPORT_EVERY_S:
             self._reported[message] = time.monotonic()
             logger.warning(message, *values)
-
-
-def _kind(dtype: str) -> str | None:
-    try:
-        return np.dtype(dtype).kind
-    except (TypeError, ValueError, SyntaxError):
-        return None

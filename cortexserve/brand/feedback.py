@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import redis
 
-from cortexserve.brand import Bridge, Format
-from cortexserve.client import Session
-from cortexserve.errors import CortexServeError, InputError
+from cortexserve.brand.bridge import Bridge, newest_entry, read_entry
+from cortexserve.errors import CortexServeError
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +22,10 @@ MOST_WAITING = 20_000
 class Feeder:
     """An entry's index is that of the spikes' entry at the same time. Those of one bin are averaged."""
 
-    def __init__(
-        self, bridge: Bridge, session: Session, server: redis.Redis, form: Format, learn: bool
-    ) -> None:
-        self._bridge, self._session, self._redis, self._form = bridge, session, server, form
-        self._learn, self._muscles, self._stream = learn, len(session.muscles), str(form.feedback_stream)
-        newest: Any = server.xrevrange(self._stream, count=1)
-        self._last_id = newest[0][0] if newest else b"0-0"
+    def __init__(self, bridge: Bridge, learn: bool) -> None:
+        self._bridge, self._learn = bridge, learn
+        self._muscles, self._stream = len(bridge.session.muscles), str(bridge.form.feedback_stream)
+        self._last_id, _ = newest_entry(bridge.server, self._stream)
         self._waiting: list[tuple[int, np.ndarray]] = []
         self._done, self._said = threading.Event(), ""
         self._thread = threading.Thread(target=self._run, name="feedback", daemon=True)
@@ -50,18 +46,20 @@ class Feeder:
                 self._say(f"Feedback is being lost: {error}")
 
     def turn(self) -> None:
-        streams: Any = self._redis.xread({self._stream: self._last_id})
+        streams: Any = self._bridge.server.xread({self._stream: self._last_id})
         if streams:
             entries = streams[0][1]
             self._last_id = entries[-1][0]
-            self._waiting = [*self._waiting, *(self._read(fields) for _, fields in entries)][-MOST_WAITING:]
+            new = [read_entry(fields, self._bridge.form, "feedback", self._muscles) for _, fields in entries]
+            self._waiting = (self._waiting + new)[-MOST_WAITING:]
         if not (rows := self._whole_bins()):
             return
         first = min(rows)
         emg = np.full((max(rows) + 1 - first, self._muscles), np.nan)
         for number, parts in rows.items():
             emg[number - first] = np.mean(parts, axis=0)
-        report = self._session.feedback(np.where(np.isfinite(emg), emg, np.nan), first, learn=self._learn)
+        emg[np.isinf(emg)] = np.nan
+        report = self._bridge.session.feedback(emg, first, learn=self._learn)
         self.tally["feedback_bins"] += report.bins
         if report.r2_live is not None:
             self.tally["r2_live"] = report.r2_live
@@ -84,19 +82,6 @@ class Feeder:
             elif decoded[place][0] - index < self._bridge.factor:
                 rows[decoded[place][1]].append(emg)
         return rows
-
-    def _read(self, fields: dict[bytes, bytes]) -> tuple[int, np.ndarray]:
-        form = self._form
-        samples, index = (
-            fields.get(form.feedback_field.encode(), b""),
-            fields.get(form.index_field.encode(), b""),
-        )
-        if len(index) != 8 or len(samples) != self._muscles * np.dtype(form.feedback_dtype).itemsize:
-            raise InputError(
-                f"Each entry of {self._stream} needs {self._muscles} values as {form.feedback_dtype} in "
-                f"{form.feedback_field!r}, and a uint64 in {form.index_field!r}."
-            )
-        return int.from_bytes(index, "little"), np.frombuffer(samples, form.feedback_dtype)
 
     def _say(self, message: str) -> None:
         if message != self._said:

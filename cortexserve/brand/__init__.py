@@ -1,0 +1,1 @@
+"""A bridge for BRAND rigs, which pass their data through Redis streams."""
