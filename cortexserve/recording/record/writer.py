@@ -37,7 +37,6 @@ class File:
     at: float = field(default_factory=time.time)
     path: Path | None = None
     events: deque[Event | Callable[[], Event]] = field(default_factory=deque)
-    queued: bool = False
     in_force: list[Calibrated] = field(default_factory=list)
     unwritten: deque[bytes] = field(default_factory=deque)
     offset: int = 0  # how much of the first of those has been written
@@ -52,18 +51,15 @@ class Writer:
     """
 
     def __init__(self, folder: Path | str, logger: logging.Logger | None = None) -> None:
-        self.folder, self._logger = (
-            Path(folder).expanduser().absolute(),
-            logger or logging.getLogger(__name__),
-        )
+        self.folder = Path(folder).expanduser().absolute()
+        self._logger = logger or logging.getLogger(__name__)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
             raise InputError(f"Records cannot be written in {folder}: {error.strerror}.") from None
         self.lost_bins = self.failures = self._added = self._written = 0
-        self._queue: deque[File] = deque()
-        self._failed: list[File] = []
+        self._waiting: dict[File, None] = {}  # a set that keeps its order
         self._error: str | None = None
         self._oldest: float | None = None
         self._wake, self._closed, self._passed = threading.Event(), threading.Event(), threading.Condition()
@@ -80,9 +76,7 @@ class Writer:
         self._added += size + EVENT_BYTES
         file.events.append(event)
         file.added += size + EVENT_BYTES
-        if not file.queued:
-            file.queued = True
-            self._queue.append(file)
+        self._waiting[file] = None
 
     def lag_s(self) -> float:
         """How long the oldest event that is not on the disk has been waiting for it."""
@@ -128,8 +122,8 @@ class Writer:
         while not self._closed.is_set():
             awaited = self._wake.wait(WRITE_EVERY_S)
             self._wake.clear()
-            files = dict.fromkeys([*self._failed, *(self._queue.popleft() for _ in range(len(self._queue)))])
-            self._oldest, self._failed, error = self._oldest or time.monotonic(), [], None
+            files, error = list(self._waiting), None
+            self._oldest = self._oldest or time.monotonic()
             for number, file in enumerate(files):
                 if number and not awaited:
                     self._wake.wait(min(REST_S, WRITE_EVERY_S / 2 / len(files)))
@@ -137,14 +131,14 @@ class Writer:
                     self._write(file)
                 except OSError as failure:
                     error = failure.strerror or type(failure).__name__
-                    self._failed.append(file)
+                    self._waiting[file] = None
             self._error, self._oldest = error, self._oldest if error else None
             self.failures += bool(error)
             with self._passed:
                 self._passed.notify_all()
 
     def _write(self, file: File) -> None:
-        file.queued = False  # first, so that an event which comes meanwhile queues it again
+        del self._waiting[file]  # first, so that an event which comes meanwhile queues it again
         added, waiting = file.added, [file.events.popleft() for _ in range(len(file.events))]
         if events := [event() if callable(event) else event for event in waiting]:
             file.unwritten.append(frame(events))
