@@ -1,7 +1,6 @@
 """Spike times to counts per bin. A bin is [start, end); the last one also holds its end."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,13 +25,13 @@ def bin_spikes(
     check_bin_size(bin_size_s)
     if not np.isfinite([start_s, duration_s]).all() or whole_bins(duration_s, bin_size_s) < 1:
         raise InputError("start_s and duration_s must be finite, and duration_s at least one bin long.")
-    spikes, bins = _gather(spike_times), whole_bins(duration_s, bin_size_s)
-    check_size(bins, spikes.unit_count)
+    (times, sizes), bins = _gather(spike_times), whole_bins(duration_s, bin_size_s)
+    check_size(bins, len(sizes))
     edges = start_s + np.arange(bins + 1) * bin_size_s
     slack = max(ROUNDING_S, 2 * np.spacing(np.abs(edges).max()))
     edges[:-1] -= slack
     edges[-1] += slack
-    return _count(spikes, edges[:-1], edges[1:])
+    return _count(times, sizes, edges[:-1], edges[1:])
 
 
 def bin_spikes_at(spike_times: Iterable[ArrayLike], ends: np.ndarray, bin_size_s: float) -> np.ndarray:
@@ -44,7 +43,7 @@ def bin_spikes_at(spike_times: Iterable[ArrayLike], ends: np.ndarray, bin_size_s
     steps = np.diff(ends)
     joined = (steps < bin_size_s) | np.isclose(steps, bin_size_s)
     starts[1:][joined] = ends[:-1][joined]
-    return _count(_gather(spike_times), starts, ends)
+    return _count(*_gather(spike_times), starts, ends)
 
 
 def whole_bins(duration_s: float, bin_size_s: float) -> int:
@@ -68,15 +67,8 @@ def check_size(rows: float, columns: int) -> None:
         )
 
 
-class _Spikes(NamedTuple):
-    """All units' spikes end to end, since a live bin cannot afford a pass for each unit."""
-
-    times: np.ndarray
-    units: np.ndarray
-    unit_count: int
-
-
-def _gather(spike_times: Iterable[ArrayLike]) -> _Spikes:
+def _gather(spike_times: Iterable[ArrayLike]) -> tuple[np.ndarray, list[int]]:
+    """All units' spikes end to end, and how many each has. A live bin cannot afford a pass for each unit."""
     try:
         trains = [np.asarray(times, np.float64) for times in spike_times]
         times = np.concatenate(trains)
@@ -84,25 +76,25 @@ def _gather(spike_times: Iterable[ArrayLike]) -> _Spikes:
         times = None
     if times is None or times.ndim != 1:
         raise InputError("spike_times must hold one list of times, in seconds, for each unit.")
-    units = np.arange(len(trains), dtype=np.int32).repeat([len(train) for train in trains])
-    if not (finite := np.isfinite(times)).all():
-        unit = units[finite.argmin()]
+    return times, [len(train) for train in trains]
+
+
+def _count(spikes: np.ndarray, sizes: list[int], starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    owners = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
+    if not (finite := np.isfinite(spikes)).all():
+        unit = owners[finite.argmin()]
         raise InputError(f"The spike times of unit {unit} hold NaN or infinity: remove those entries.")
-    return _Spikes(times, units, len(trains))
-
-
-def _count(spikes: _Spikes, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    _check_seconds(spikes, starts[0], ends[-1])
+    _check_seconds(spikes, sizes, starts[0], ends[-1])
     ends = np.append(ends[:-1], np.nextafter(ends[-1], np.inf))
-    counts = np.zeros((len(ends), spikes.unit_count), np.uint8)
-    for first in range(0, len(spikes.times), SPIKES_AT_ONCE):
-        times, units = (part[first : first + SPIKES_AT_ONCE] for part in (spikes.times, spikes.units))
+    counts = np.zeros((len(ends), len(sizes)), np.uint8)
+    for first in range(0, len(spikes), SPIKES_AT_ONCE):
+        times, units = (part[first : first + SPIKES_AT_ONCE] for part in (spikes, owners))
         bins = starts.searchsorted(times, "right") - 1
         inside = (bins >= 0) & (times < ends[bins])
-        cells, within = np.unique((bins * spikes.unit_count + units)[inside], return_counts=True)
+        cells, within = np.unique((bins * len(sizes) + units)[inside], return_counts=True)
         within += counts.flat[cells]
         if within.max(initial=0) > MAX_COUNT:
-            number, unit = divmod(cells[within.argmax()], spikes.unit_count)
+            number, unit = divmod(cells[within.argmax()], len(sizes))
             raise InputError(
                 f"Unit {unit} has {within.max()} spikes in bin {number}, over the limit of {MAX_COUNT}. "
                 "Remove the artefact, or use smaller bins."
@@ -111,16 +103,16 @@ def _count(spikes: _Spikes, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _check_seconds(spikes: _Spikes, start: float, end: float) -> None:
+def _check_seconds(spikes: np.ndarray, sizes: list[int], start: float, end: float) -> None:
     """Milliseconds read as seconds run far past the bins and make every unit nearly silent.
 
     Both signs are needed: a short stretch of a long recording shows only the first.
     """
-    last = spikes.times.max(initial=0)
+    last = spikes.max(initial=0)
     if last <= 100 * max(end, end - start, 1.0):
         return
-    per_active_unit = len(spikes.times) / np.count_nonzero(np.bincount(spikes.units))
-    if per_active_unit < 0.2 * (last - spikes.times.min()):
+    per_active_unit = len(spikes) / np.count_nonzero(sizes)
+    if per_active_unit < 0.2 * (last - spikes.min()):
         raise InputError(
             f"The spike times run to {last:g}, but the bins end at {end:g} s. They look like milliseconds "
             "or sample numbers: convert them to seconds."
