@@ -65,7 +65,8 @@ def read_matlab(path: Path, fields: Fields, bin_size_s: float | None) -> dict[st
         binned = Binned(_counts(values, step, source), emg, times, step)
         if (marks := chosen(None, "mask")) and np.size(held[marks]) != values.shape[1]:  # not one of channels
             mask = held[marks]
-        if fields.kind == "raw" or not same_bins(step, bin_size_s or _usable(step)):
+        usable = step if step > 1 / MIN_RATE_HZ else DEFAULT_BIN_SIZE_S  # a raster may be as fast as raw EMG
+        if fields.kind == "raw" or not same_bins(step, bin_size_s or usable):
             binned, mask, outage = _rebinned(binned, mask, outage, fields.kind, bin_size_s)
     return {
         **binned._asdict(),
@@ -122,11 +123,6 @@ def _counts(values: np.ndarray, step: float, path: str) -> np.ndarray:
             "smoothed and rounded, give the counts that it was made from."
         )
     return counts
-
-
-def _usable(step: float) -> float:
-    """A raster at the rate of raw EMG gets the default bins."""
-    return step if step > 1 / MIN_RATE_HZ else DEFAULT_BIN_SIZE_S
 
 
 def _rebinned(

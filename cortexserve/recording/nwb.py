@@ -13,7 +13,7 @@ from cortexserve.binning import check_size
 from cortexserve.errors import InputError
 from cortexserve.recording.files import Fields, import_extra
 from cortexserve.recording.outages import without_units
-from cortexserve.recording.timing import bin_alone, bin_beside
+from cortexserve.recording.timing import Binned, bin_alone, bin_beside
 
 FALCON_EMG = "preprocessed_emg"
 NAME_COLUMNS = ("muscle", "label", "channel_name", "location")
@@ -33,20 +33,15 @@ def read_nwb(path: Path, fields: Fields, bin_size_s: float | None) -> dict[str, 
             times = _shared_times(series)
             check_size(len(times), sum(_width(one) for one in series))
             values = np.column_stack([_values(one) for one in series])
-            spikes, emg, ends, bin_size_s = bin_beside(trains, values, times, fields.kind, bin_size_s)
-            mask = _eval_mask(file, times, ends)
+            binned = bin_beside(trains, values, times, fields.kind, bin_size_s)
+            mask = _eval_mask(file, times, binned.ends)
         else:
-            (spikes, emg, ends, bin_size_s), mask = bin_alone(trains, bin_size_s), None
-        outage = without_units(spikes, _unobserved(file, ends, bin_size_s), path)
-        return {
-            "spikes": spikes,
-            "emg": emg,
-            "mask": mask,
-            "outage": outage | _invalid(file, ends, bin_size_s) if mask is None else outage,
-            "muscles": fields.muscle_names or [name for one in series for name in _muscles(one)],
-            "bin_size_s": bin_size_s,
-            "unit_ids": unit_ids,
-        }
+            binned, mask = bin_alone(trains, bin_size_s), None
+        outage = without_units(binned.spikes, _unobserved(file, binned), path)
+        if mask is None and (invalid := file.invalid_times) is not None:
+            outage |= _touched(invalid["start_time"].data[:], invalid["stop_time"].data[:], binned)
+        muscles = fields.muscle_names or [name for one in series for name in _muscles(one)]
+    return {**binned._asdict(), "mask": mask, "outage": outage, "muscles": muscles, "unit_ids": unit_ids}
 
 
 def _units(file: Any) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -58,25 +53,22 @@ def _units(file: Any) -> tuple[np.ndarray, list[np.ndarray]]:
     return file.units.id.data[:], np.split(index.target.data[:], index.data[:-1].astype(np.int64))
 
 
-def _containers(file: Any) -> Iterator[tuple[str, list[Any]]]:
+def _containers(path: str, item: Any) -> Iterator[tuple[str, list[Any]]]:
     """The path of each series, and of each container of series, with the series that it stands for."""
-
-    def visit(path: str, item: Any) -> Iterator[tuple[str, list[Any]]]:
-        if hasattr(item, "get_timestamps"):
-            yield path, [item]
-            return
-        inner = [found for child in item.children for found in visit(f"{path}/{child.name}", child)]
-        if direct := [child for child in item.children if hasattr(child, "get_timestamps")]:
-            yield path, sorted(direct, key=lambda series: series.name)
-        yield from inner
-
-    for group in ("acquisition", "processing"):
-        for name, item in getattr(file, group).items():
-            yield from visit(f"{group}/{name}", item)
+    if hasattr(item, "get_timestamps"):
+        yield path, [item]
+        return
+    if direct := [child for child in item.children if hasattr(child, "get_timestamps")]:
+        yield path, sorted(direct, key=lambda series: series.name)
+    for child in item.children:
+        yield from _containers(f"{path}/{child.name}", child)
 
 
 def _find_emg(file: Any, names: tuple[str, ...], source: Path) -> list[Any]:
-    found = dict(_containers(file))
+    found: dict[str, list[Any]] = {}
+    for group in ("acquisition", "processing"):
+        for name, item in getattr(file, group).items():
+            found.update(_containers(f"{group}/{name}", item))
 
     def named(name: str) -> list[str]:
         return [path for path in found if f"/{path}".casefold().endswith(f"/{name.strip('/')}".casefold())]
@@ -169,13 +161,7 @@ def _eval_mask(file: Any, times: np.ndarray, ends: np.ndarray) -> np.ndarray | N
     return marks[halfway.searchsorted(ends)]
 
 
-def _invalid(file: Any, ends: np.ndarray, bin_size_s: float) -> np.ndarray:
-    table = file.invalid_times
-    spans = ([], []) if table is None else (table["start_time"].data[:], table["stop_time"].data[:])
-    return _touched(np.asarray(spans[0]), np.asarray(spans[1]), ends, bin_size_s)
-
-
-def _unobserved(file: Any, ends: np.ndarray, bin_size_s: float) -> dict[int, np.ndarray]:
+def _unobserved(file: Any, binned: Binned) -> dict[int, np.ndarray]:
     """For each unit that states its `obs_intervals`, the bins that do not lie wholly in them."""
     if "obs_intervals" not in file.units.colnames:
         return {}
@@ -185,13 +171,13 @@ def _unobserved(file: Any, ends: np.ndarray, bin_size_s: float) -> dict[int, np.
             starts, stops = spans[spans[:, 0].argsort()].T
             since, until = np.r_[-np.inf, np.fmax.accumulate(stops)], np.r_[starts, np.inf]
             real = until - since > EDGE_S
-            found[unit] = _touched(since[real], until[real], ends, bin_size_s)
+            found[unit] = _touched(since[real], until[real], binned)
     return found
 
 
-def _touched(starts: np.ndarray, stops: np.ndarray, ends: np.ndarray, bin_size_s: float) -> np.ndarray:
+def _touched(starts: np.ndarray, stops: np.ndarray, binned: Binned) -> np.ndarray:
     """The bins that overlap any of these spans of time."""
-    changes = np.zeros(len(ends) + 1, np.int32)
-    np.add.at(changes, ends.searchsorted(starts + EDGE_S), 1)
-    np.add.at(changes, ends.searchsorted(stops + bin_size_s - EDGE_S), -1)
+    changes = np.zeros(len(binned.ends) + 1, np.int32)
+    np.add.at(changes, binned.ends.searchsorted(starts + EDGE_S), 1)
+    np.add.at(changes, binned.ends.searchsorted(stops + binned.bin_size_s - EDGE_S), -1)
     return changes.cumsum()[:-1] > 0

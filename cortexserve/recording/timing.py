@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cortexserve.binning import bin_spikes, bin_spikes_at, check_bin_size, check_size, whole_bins
+from cortexserve.binning import bin_spikes, bin_spikes_at, check_bin_size, check_size
 from cortexserve.envelope import MIN_RATE_HZ, bin_with_emg
 from cortexserve.errors import InputError
 
@@ -26,9 +26,29 @@ def bin_beside(
     trains: list[np.ndarray], values: np.ndarray, times: np.ndarray, kind: str, bin_size_s: float | None
 ) -> Binned:
     """Without `bin_size_s`, an envelope keeps its bins and raw EMG gets 20 ms."""
-    binned = _bin(trains, values, times, kind, bin_size_s)
-    _check_clocks(trains, binned.spikes, binned.ends, binned.bin_size_s)
-    return binned
+    step = usual_step(times)
+    fast = step <= 1 / MIN_RATE_HZ
+    bin_size_s = bin_size_s or (DEFAULT_BIN_SIZE_S if fast else nominal(step))
+    check_bin_size(bin_size_s)
+    if kind == "auto" and fast and _is_smooth(values, step):
+        raise InputError(
+            f"Its EMG has {1 / step:g} samples a second, like raw EMG, but is smooth, like an envelope. "
+            "Say which with `prepare --emg-kind raw` or `--emg-kind envelope`."
+        )
+    if kind == "raw" or (kind == "auto" and fast):
+        raw, rate_hz = _evenly_sampled(values, times, step, bin_size_s)
+        spikes, emg = bin_with_emg(trains, raw, rate_hz, bin_size_s, start_s=times[0])
+        ends = times[0] + np.arange(len(emg)) * bin_size_s
+    elif np.isclose(bin_size_s, step, rtol=JITTER):
+        spikes, emg, ends = bin_spikes_at(trains, times, bin_size_s), values, times
+    elif bin_size_s < step:
+        raise InputError(f"Its envelope has one value per {step:g} s, so bins cannot be shorter than that.")
+    else:
+        spikes = bin_spikes(trains, bin_size_s, times[-1] - times[0] + step, start_s=times[0] - step)
+        edges = times[0] - step + np.arange(len(spikes) + 1) * bin_size_s
+        emg, ends = _means(values, times.searchsorted(edges + step / 2)), edges[1:]
+    _check_clocks(trains, spikes, ends, bin_size_s)
+    return Binned(spikes, emg, ends, bin_size_s)
 
 
 def bin_alone(trains: list[np.ndarray], bin_size_s: float | None) -> Binned:
@@ -52,32 +72,6 @@ def _all_times(trains: list[np.ndarray]) -> np.ndarray:
     if len(times) == 0:
         raise InputError("None of its units has any spike times. Add them to the units table.")
     return times
-
-
-def _bin(
-    trains: list[np.ndarray], values: np.ndarray, times: np.ndarray, kind: str, bin_size_s: float | None
-) -> Binned:
-    step = usual_step(times)
-    fast = step <= 1 / MIN_RATE_HZ
-    bin_size_s = bin_size_s or (DEFAULT_BIN_SIZE_S if fast else nominal(step))
-    check_bin_size(bin_size_s)
-    if kind == "auto" and fast and _is_smooth(values, step):
-        raise InputError(
-            f"Its EMG has {1 / step:g} samples a second, like raw EMG, but is smooth, like an envelope. "
-            "Say which with `prepare --emg-kind raw` or `--emg-kind envelope`."
-        )
-    if kind == "raw" or (kind == "auto" and fast):
-        raw, rate_hz = _evenly_sampled(values, times, step, bin_size_s)
-        spikes, emg = bin_with_emg(trains, raw, rate_hz, bin_size_s, start_s=times[0])
-        return Binned(spikes, emg, times[0] + np.arange(len(emg)) * bin_size_s, bin_size_s)
-    if np.isclose(bin_size_s, step, rtol=JITTER):
-        return Binned(bin_spikes_at(trains, times, bin_size_s), values, times, bin_size_s)
-    if bin_size_s < step:
-        raise InputError(f"Its envelope has one value per {step:g} s, so bins cannot be shorter than that.")
-    start, duration = times[0] - step, times[-1] - times[0] + step
-    spikes = bin_spikes(trains, bin_size_s, duration, start_s=start)
-    edges = start + np.arange(whole_bins(duration, bin_size_s) + 1) * bin_size_s
-    return Binned(spikes, _means(values, times.searchsorted(edges + step / 2)), edges[1:], bin_size_s)
 
 
 def usual_step(times: np.ndarray) -> float:
