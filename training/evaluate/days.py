@@ -60,12 +60,6 @@ def calibrate_on(decoder: Decoder, recordings: Sequence[Recording], with_emg: bo
     )
 
 
-def spikes_only(decoder: Decoder, day: Day) -> Fit:
-    """The checkpoint's own readout, with the scaling of the part trained on or else of the calibration."""
-    part = day.recording[: day.start] if day.group == TRAINING_DAYS else day.calibration
-    return calibrate_on(decoder, [part], with_emg=False)
-
-
 def in_layout(recording: Recording, layout: Layout) -> Recording:
     """The recording with the decoder's units and muscles, in its order. Absent muscles are missing EMG."""
     rig = Rig(recording.spikes.shape[1], None, None, recording.unit_ids, recording.bin_size_s)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from models.emg.decoders.loading import DecoderModel, TrainedDecoder
 from models.emg.decoding import features_of
 from models.emg.session import Session
 from training.emg.outputs import labels
-from training.evaluate.days import Day, calibrate_on, labelled, spikes_only
+from training.evaluate.days import TRAINING_DAYS, Day, calibrate_on, labelled
 from training.evaluate.decoders import Remembering, WienerDecoder
 from training.evaluate.masked import bits_per_spike, reconstruct_hidden
 from training.evaluate.tuning import fine_tune, tunable
@@ -28,15 +27,15 @@ NEED_WEIGHTS = ("zero_shot", "spikes_only", "bits_per_spike", *TUNINGS)
 # Bounds the memory of the Wiener filter's fit, which takes the latest bins before the scored ones.
 WIENER_BINS = 40_000
 FEEDBACK_S = 1.0
+CURVE_POINT = "affine_{}_bins"
 
 
 @dataclass
 class Outcome:
-    """One day's results: decoded EMG by method, and by calibration length. `refused` gives reasons."""
+    """One day's results: decoded EMG by method or point of the curve. `refused` gives reasons."""
 
     day: Day
     estimates: dict[str, np.ndarray] = field(default_factory=dict)
-    curve: dict[int, np.ndarray] = field(default_factory=dict)
     bits_per_spike: float | None = None
     refused: dict[str, str] = field(default_factory=dict)
 
@@ -58,6 +57,11 @@ def curve_lengths(day: Day) -> dict[int, int]:
     doubled = [MIN_BINS << power for power in range(len(ends).bit_length())]
     lengths = {bins: int(ends[bins - 1]) for bins in doubled if bins < len(ends)}
     return lengths | {day.calibration_bins: day.calibration_bins}
+
+
+def curve_points(day: Day) -> dict[str, Day]:
+    lengths = curve_lengths(day).items()
+    return {CURVE_POINT.format(length): replace(day, calibration_bins=bins) for length, bins in lengths}
 
 
 def decode_observed(session: Session, recording: Recording, learn: bool = False) -> np.ndarray:
@@ -116,18 +120,16 @@ class Evaluation:
         if "recorded" in self._methods and day.scored.decoded is not None:
             outcome.estimates["recorded"] = day.scored.decoded
         for method in (name for name in self._methods if name not in [*self._refused, "recorded"]):
-            announce = partial(self._announce, f"{day.recording.name}: {method}", len(day.scored))
-            announce()
-            try:
-                if method == "bits_per_spike":
-                    outcome.bits_per_spike = self._bits_per_spike(day)
-                elif method == "curve":
-                    self._curve(outcome, announce)
-                else:
-                    session = self._adapted(method, day)
-                    outcome.estimates[method] = decode_observed(session, day.scored, method == "feedback")
-            except InputError as error:
-                outcome.refused[method] = str(error)
+            for name, trial in (curve_points(day) if method == "curve" else {method: day}).items():
+                self._announce(f"{day.recording.name}: {method}", len(day.scored))
+                try:
+                    if method == "bits_per_spike":
+                        outcome.bits_per_spike = self._bits_per_spike(day)
+                    else:
+                        session = self._adapted(method, trial)
+                        outcome.estimates[name] = decode_observed(session, day.scored, method == "feedback")
+                except InputError as error:
+                    outcome.refused[name] = str(error)
         self._decoder.memory = shared
         for decoder in self._tuned_decoders.values():
             decoder.memory.clear()
@@ -138,7 +140,7 @@ class Evaluation:
         decoder = self._decoder
         if method == "zero_shot" and decoder.uncalibrated:
             return Session(decoder, uncalibrated=True)
-        if method in ("affine", "feedback"):
+        if method in ("affine", "feedback", "curve"):
             return Session(decoder, calibrate_on(decoder, [day.calibration]), reuse=True)
         if method == "wiener":
             seen = day.recording[max(0, day.start - WIENER_BINS) : day.start]
@@ -149,9 +151,9 @@ class Evaluation:
         return Session(self._tuned_decoders.get(method, decoder), fit, reuse=True)
 
     def _own_scaling(self, day: Day) -> Fit:
-        if self._model:
-            return spikes_only(self._decoder, day)
-        return calibrate_on(self._decoder, [day.calibration])
+        """A checkpoint's own readout, with the scaling of the part trained on or else of the calibration."""
+        part = day.recording[: day.start] if day.group == TRAINING_DAYS else day.calibration
+        return calibrate_on(self._decoder, [part], with_emg=not self._model)
 
     def _inputs(self, day: Day, part: Recording) -> np.ndarray:
         return self._own_scaling(day).calibration.scaling(part.spikes) * part.observed[:, None]
@@ -179,19 +181,6 @@ class Evaluation:
         if whole.sum() < MIN_BINS:
             raise InputError(f"The probe needs {MIN_BINS} calibration bins with EMG of every muscle.")
         return fit_ridge(features[whole], np.zeros_like(emg[whole]), emg[whole], layout.bin_size_s)[0]
-
-    def _curve(self, outcome: Outcome, announce: Callable[[], None]) -> None:
-        day = outcome.day
-        for length, bins in curve_lengths(day).items():
-            announce()
-            try:
-                session = Session(
-                    self._decoder, calibrate_on(self._decoder, [day.recording[:bins]]), reuse=True
-                )
-            except InputError as error:
-                outcome.refused[f"affine_{length}_bins"] = str(error)
-            else:
-                outcome.curve[length] = decode_observed(session, day.scored)
 
     def _bits_per_spike(self, day: Day) -> float | None:
         assert self._model

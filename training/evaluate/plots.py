@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from cortexserve.files import replacing
 from training.emg.outputs import labels
 from training.evaluate.days import labelled
-from training.evaluate.methods import Outcome
-from training.evaluate.report import headline_method
+from training.evaluate.methods import CURVE_POINT, Outcome
 
 TRACE_SECONDS, TRACE_MUSCLES, TRACE_DAYS = 15.0, 4, 12
 LOWEST_R2 = -1.0  # one failure far below zero would flatten everything else
@@ -33,7 +32,8 @@ COLOURS = {
 def write_plots(folder: Path, outcomes: Sequence[Outcome], report: Mapping[str, Any]) -> None:
     """Write each picture for which the chosen methods gave something to show."""
     with rc_context(STYLE):
-        figures = {"traces": _traces(outcomes), "muscles": _muscles(report), "calibration": _curve(report)}
+        traces = _traces(outcomes, report)
+        figures = {"traces": traces, "muscles": _muscles(report), "calibration": _curve(report)}
         for name, figure in figures.items():
             if figure:
                 with replacing(folder / f"{name}.png") as scratch:
@@ -45,14 +45,14 @@ def _panels(rows: int, columns: int, width: float, height: float, **shared: Any)
     return figure, figure.subplots(rows, columns, squeeze=False, **shared)
 
 
-def _traces(outcomes: Sequence[Outcome]) -> Figure | None:
+def _traces(outcomes: Sequence[Outcome], report: Mapping[str, Any]) -> Figure | None:
     """The first scored seconds of the muscles that vary most, which are chosen without regard to the fit."""
-    shown = [outcome for outcome in outcomes if outcome.estimates][:TRACE_DAYS]
+    shown = [outcome for outcome in outcomes if outcome.estimates.keys() & COLOURS][:TRACE_DAYS]
     if not shown:
         return None
     figure, panels = _panels(len(shown), 1, 11, 2.4 * len(shown))
     for axes, outcome in zip(panels[:, 0], shown, strict=True):
-        day, method = outcome.day, headline_method(outcome.day.group)
+        day, method = outcome.day, report["groups"][outcome.day.group]["headline"]
         method = method if method in outcome.estimates else next(iter(outcome.estimates))
         first, bin_size_s = int(labelled(day.scored).argmax()), day.recording.bin_size_s
         bins = np.arange(first, min(len(day.scored), first + round(TRACE_SECONDS / bin_size_s)))
@@ -102,7 +102,7 @@ def _curve(report: Mapping[str, Any]) -> Figure | None:
     figure, panels = _panels(1, len(groups), 2.5 + 4 * len(groups), 3.8, sharey=True)
     for axes, (group, scores) in zip(panels[0], groups.items(), strict=True):
         lengths = scores["curve_bins"]
-        rows = [f"affine_{bins}_bins" for bins in lengths]
+        rows = [CURVE_POINT.format(bins) for bins in lengths]
         days = [[report["recordings"][name]["r2"].get(row) for name in scores["recordings"]] for row in rows]
         axes.plot(lengths, np.array(days, float).clip(LOWEST_R2), ".-", color="0.75")[0].set_label("each day")
         means = np.array([scores["r2"][row]["mean"] for row in rows], float).clip(LOWEST_R2)

@@ -11,16 +11,7 @@ import numpy as np
 from models.emg.scores import r2, r2_per_muscle
 from training.emg.outputs import labels
 from training.evaluate.days import GROUPS, TRAINING_DAYS, labelled
-from training.evaluate.methods import Outcome
-
-
-def headline_method(group: str) -> str:
-    """The method by which the protocol scores a group of days."""
-    return "spikes_only" if group == TRAINING_DAYS else "affine"
-
-
-def estimates_of(outcome: Outcome) -> dict[str, np.ndarray]:
-    return outcome.estimates | {f"affine_{bins}_bins": emg for bins, emg in outcome.curve.items()}
+from training.evaluate.methods import CURVE_POINT, Outcome, curve_lengths
 
 
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -34,7 +25,7 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 
 def _day_scores(outcome: Outcome) -> dict[str, Any]:
-    day, truth, estimates = outcome.day, labels(outcome.day.scored), estimates_of(outcome)
+    day, truth, estimates = outcome.day, labels(outcome.day.scored), outcome.estimates
     return {
         "group": day.group,
         "calibration_bins": day.calibration_bins,
@@ -59,17 +50,18 @@ def _spread(values: Iterable[float | None]) -> dict[str, Any]:
 
 def _group_scores(outcomes: Sequence[Outcome], days: Mapping[str, Any]) -> dict[str, Any]:
     scores = {}
-    for method in dict.fromkeys(name for outcome in outcomes for name in estimates_of(outcome)):
-        having = [outcome for outcome in outcomes if method in estimates_of(outcome)]
+    for method in dict.fromkeys(name for outcome in outcomes for name in outcome.estimates):
+        having = [outcome for outcome in outcomes if method in outcome.estimates]
         truth = np.concatenate([labels(outcome.day.scored) for outcome in having])
-        pooled = r2(truth, np.concatenate([estimates_of(outcome)[method] for outcome in having]))
+        pooled = r2(truth, np.concatenate([outcome.estimates[method] for outcome in having]))
         scores[method] = _spread(days[one.day.recording.name]["r2"][method] for one in having)
         scores[method]["pooled"] = pooled
+    lengths = {bins for outcome in outcomes for bins in curve_lengths(outcome.day)}
     return {
         "recordings": [outcome.day.recording.name for outcome in outcomes],
-        "headline": headline_method(outcomes[0].day.group),
+        "headline": "spikes_only" if outcomes[0].day.group == TRAINING_DAYS else "affine",
         "r2": scores,
-        "curve_bins": sorted({bins for outcome in outcomes for bins in outcome.curve}),
+        "curve_bins": sorted(bins for bins in lengths if CURVE_POINT.format(bins) in scores),
         "bits_per_spike": _spread(outcome.bits_per_spike for outcome in outcomes),
     }
 
@@ -79,19 +71,12 @@ def markdown(report: Mapping[str, Any]) -> str:
     lines = [f"# {report['model']}: variance-weighted R²"]
     for group, scores in report["groups"].items():
         days = [report["recordings"][name] for name in scores["recordings"]]
-        header = ["Method", "Mean", "SD", "Pooled", *map(_text, scores["recordings"])]
-        rows = [header]
+        rows = [["Method", "Mean", "SD", "Pooled", *map(_text, scores["recordings"])]]
         for method, figures in scores["r2"].items():
-            values = [
-                figures["mean"],
-                figures["std"],
-                figures["pooled"],
-                *(d["r2"].get(method) for d in days),
-            ]
-            rows.append([f"**{method}**" if method == scores["headline"] else method, *map(_number, values)])
+            label = f"**{method}**" if method == scores["headline"] else method
+            rows.append(_row(label, figures, [day["r2"].get(method) for day in days]))
         if (bits := scores["bits_per_spike"])["days"]:
-            values = [bits["mean"], bits["std"], None, *(day["bits_per_spike"] for day in days)]
-            rows.append(["bits per spike", *map(_number, values)])
+            rows.append(_row("bits per spike", bits, [day["bits_per_spike"] for day in days]))
         rows.append(["bins scored", "", "", "", *(str(day["scored_bins"]) for day in days)])
         lines += ["", f"## {group.capitalize()}", "", *_table(rows)]
     lines += _differences(report["differences"])
@@ -103,6 +88,10 @@ def markdown(report: Mapping[str, Any]) -> str:
         for method, why in day["refused"].items()
     ]
     return "\n".join([*lines, "", *(f"- {note}" for note in notes + report["warnings"])]).rstrip() + "\n"
+
+
+def _row(label: str, figures: Mapping[str, Any], each_day: Sequence[float | None]) -> list[str]:
+    return [label, *map(_number, [figures["mean"], figures["std"], figures.get("pooled"), *each_day])]
 
 
 def comparison_markdown(report: Mapping[str, Any]) -> str:
