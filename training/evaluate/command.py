@@ -8,20 +8,7 @@ from typing import Any
 
 from cortexserve.commandline import Parser, between
 from cortexserve.errors import InputError
-
-METHODS = (
-    "recorded",
-    "zero_shot",
-    "spikes_only",
-    "affine",
-    "feedback",
-    "ridge_probe",
-    "head_tuning",
-    "layernorm_tuning",
-    "wiener",
-    "bits_per_spike",
-    "curve",
-)
+from training.evaluate import METHODS
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -67,41 +54,6 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Any]:
     """Returns the report that it writes as results.json."""
     options = parse(arguments)
     sources = named_sources(options.decoder) or {"recorded": "linear"}
-    from cortexserve.recording import read_recordings
-    from models.devices import choose_device
-    from training.emg.data import layout_of
-    from training.evaluate.comparison import differences
-    from training.evaluate.days import shared_days
-    from training.evaluate.methods import TUNINGS, not_applicable
-    from training.evaluate.report import comparison_markdown, markdown
-    from training.evaluate.scoring import score, write_results
-    from training.evaluate.setup import check_empty, load_with_model
+    from training.evaluate.scoring import evaluate
 
-    check_empty(options.out)
-    device = choose_device(options.device)
-    loaded = {name: load_with_model(source, device) for name, source in sources.items()}
-    models = [model for _, model in loaded.values()]
-    tunings = [method for method in TUNINGS if method in options.methods]
-    if options.save_tuned and all(not_applicable(model, method) for model in models for method in tunings):
-        raise InputError("--save-tuned needs a checkpoint, and a fine-tuning that it has among --methods.")
-    bin_size_s = next((model.layout.bin_size_s for model in models if model), None)
-    recordings = read_recordings(options.data, bin_size_s=bin_size_s)
-    if not options.decoder and all(one.decoded is None for one in recordings):
-        raise InputError("These are not records of sessions, so name what to score with --decoder.")
-    fitted = [(model.layout, model.training) if model else (layout_of(recordings[0]), {}) for model in models]
-    days, skipped = shared_days(recordings, fitted, options.calibration_seconds)
-
-    reports: dict[str, dict[str, Any]] = {}
-    for (name, (decoder, model)), own in zip(loaded.items(), days, strict=True):
-        out = options.out / name if len(loaded) > 1 else options.out
-        report = reports[name] = score(decoder, model, own, options, device, out) | {"skipped": skipped}
-        report |= {"differences": differences({name: report})} | ({} if options.decoder else {"model": name})
-        write_results(out, report, tables := markdown(report))
-    if len(loaded) > 1:
-        report = {"decoders": reports, "differences": differences(reports), "skipped": skipped}
-        write_results(options.out, report, tables := comparison_markdown(report))
-    print(f"{tables}\nWrote {options.out}.")
-    scored = [day for one in reports.values() for day in one["recordings"].values()]
-    if not any(day["r2"] or day["bits_per_spike"] is not None for day in scored):
-        raise InputError("No method gave a score, for the reasons above.", "nothing_to_score")
-    return report
+    return evaluate(sources, options)

@@ -7,19 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from training.evaluate import METHODS
 from training.evaluate.days import GROUPS
 
 MIXED_DAYS = "days that only some were fitted on"
-# The Wiener filter is the same for every decoder, and the curve would fill the table.
-COMPARED = (
-    "zero_shot",
-    "spikes_only",
-    "affine",
-    "feedback",
-    "ridge_probe",
-    "head_tuning",
-    "layernorm_tuning",
-)
+# What was recorded and the Wiener filter are the same for every decoder, and the curve would fill the table.
+COMPARED = [method for method in METHODS if method not in ("recorded", "wiener", "curve")]
 LIVE, LIKE_LIVE = "recorded", ("affine", "feedback")
 CONFIDENCE = 0.95
 

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from models.emg.calibration.fitting import MIN_BINS
 from models.emg.decoder import Adaptable, Calibration, Decoder, Layout
+from models.emg.decoding import slices
 from models.emg.scaling import Scaling, UnitStatistics, standard_scaling
 
 WIENER_TAPS, WIENER_TAP_S = 10, 0.05
@@ -53,27 +54,21 @@ class Remembering:
     # The calibration curve's lengths are multiples of this, so its points share their blocks too.
     slice_bins = MIN_BINS
 
-    def __init__(self, decoder: Decoder, on_bins: Callable[[int], None] = lambda bins: None) -> None:
+    def __init__(self, decoder: Decoder, on_bins: Callable[[int], None]) -> None:
         self._decoder, self._on_bins = decoder, on_bins
-        self.name, self.fingerprint = decoder.name, decoder.fingerprint
-        self.uncalibrated, self.description = decoder.uncalibrated, decoder.description
-        self.adaptable = decoder.adaptable
         self.memory: dict[bytes, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
-    def scaling(self, statistics: UnitStatistics) -> Scaling:
-        return self._decoder.scaling(statistics)
-
-    def start(self, layout: Layout) -> np.ndarray:
-        return self._decoder.start(layout)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decoder, name)
 
     def advance(
         self, states: np.ndarray, inputs: np.ndarray, layout: Layout
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         key = hashlib.sha256(states.tobytes() + inputs.tobytes()).digest()
         if key not in self.memory:
-            pieces, step = [], self._decoder.slice_bins
-            for first in range(0, inputs.shape[1], step):
-                states, *outputs = self._decoder.advance(states, inputs[:, first : first + step], layout)
+            pieces = []
+            for bins in slices(inputs.shape[1], self._decoder.slice_bins):
+                states, *outputs = self._decoder.advance(states, inputs[:, bins], layout)
                 pieces.append(outputs)
                 self._on_bins(outputs[0].shape[1])
             features, prediction = (np.concatenate(parts, axis=1) for parts in zip(*pieces, strict=True))

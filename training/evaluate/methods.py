@@ -20,6 +20,7 @@ from training.emg.outputs import labels
 from training.evaluate.days import TRAINING_DAYS, Day, calibrate_on, labelled
 from training.evaluate.decoders import Remembering, WienerDecoder
 from training.evaluate.masked import bits_per_spike, reconstruct_hidden
+from training.evaluate.setup import model_of
 from training.evaluate.tuning import fine_tune, tunable
 
 TUNINGS = ("head_tuning", "layernorm_tuning")
@@ -87,7 +88,6 @@ class Evaluation:
     def __init__(
         self,
         decoder: Decoder,
-        model: DecoderModel | None,
         days: Sequence[Day],
         methods: Sequence[str],
         steps: int,
@@ -95,10 +95,9 @@ class Evaluation:
         announce: Callable[[str, int | None], None] = lambda stage, bins: None,
         on_bins: Callable[[int], None] = lambda bins: None,
     ) -> None:
-        self._decoder, self._model, self._device = Remembering(decoder, on_bins), model, device
+        self._decoder, self._model, self._device = Remembering(decoder, on_bins), model_of(decoder), device
         self._announce, self._methods = announce, methods
-        self.tuned: dict[str, DecoderModel] = {}
-        self._tuned_decoders: dict[str, Remembering] = {}
+        self.tuned: dict[str, Remembering] = {}
         self._refused: dict[str, str] = {}
         for method in (name for name in methods if name == "ridge_probe" or name in TUNINGS):
             announce(f"Fitting {method}", None)
@@ -106,11 +105,9 @@ class Evaluation:
                 usable = self._scaled_days(days)
                 if method == "ridge_probe":
                     self._probe = self._fit_probe(*usable)
-                elif model:
-                    self.tuned[method] = fine_tune(model, method, *usable, steps, device)
-                    self._tuned_decoders[method] = Remembering(
-                        TrainedDecoder(self.tuned[method], device), on_bins
-                    )
+                elif self._model:
+                    model = fine_tune(self._model, method, *usable, steps, device)
+                    self.tuned[method] = Remembering(TrainedDecoder(model, device), on_bins)
             except (InputError, TrainingError) as error:
                 self._refused[method] = str(error)
 
@@ -131,7 +128,7 @@ class Evaluation:
                 except InputError as error:
                     outcome.refused[name] = str(error)
         self._decoder.memory = shared
-        for decoder in self._tuned_decoders.values():
+        for decoder in self.tuned.values():
             decoder.memory.clear()
         return outcome
 
@@ -148,7 +145,7 @@ class Evaluation:
         fit = self._own_scaling(day)
         if method == "ridge_probe":
             fit = fit._replace(calibration=replace(fit.calibration, readout=self._probe))
-        return Session(self._tuned_decoders.get(method, decoder), fit, reuse=True)
+        return Session(self.tuned.get(method, decoder), fit, reuse=True)
 
     def _own_scaling(self, day: Day) -> Fit:
         """A checkpoint's own readout, with the scaling of the part trained on or else of the calibration."""

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from cortexserve.commandline import progress_bar
 from cortexserve.errors import InputError
 from models.emg.decoder import Decoder
-from models.emg.decoders.loading import DecoderModel, TrainedDecoder, load_decoder
+from models.emg.decoders.loading import DecoderModel, TrainedDecoder
 
 
 def check_empty(out: Path) -> None:
@@ -17,10 +15,9 @@ def check_empty(out: Path) -> None:
         raise InputError(f"{out} exists already and is not an empty folder: choose another --out.")
 
 
-def load_with_model(source: str, device: torch.device) -> tuple[Decoder, DecoderModel | None]:
-    """The decoder as the service loads it, and the checkpoint behind it if it has one."""
-    decoder = load_decoder(source, device)
-    return decoder, decoder.model if isinstance(decoder, TrainedDecoder) else None
+def model_of(decoder: Decoder) -> DecoderModel | None:
+    """The checkpoint behind a decoder, if it has one."""
+    return decoder.model if isinstance(decoder, TrainedDecoder) else None
 
 
 @contextmanager

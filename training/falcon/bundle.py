@@ -21,7 +21,7 @@ from training.emg.provenance import fitted_bins
 from training.emg.readme import decoder_readme
 from training.evaluate.days import calibrate_on
 from training.evaluate.decoders import Remembering
-from training.evaluate.setup import check_empty, decoding_progress, load_with_model
+from training.evaluate.setup import check_empty, decoding_progress, model_of
 
 MANIFEST, WEIGHTS, CALIBRATIONS = "bundle.json", "decoder", "calibrations"
 M1_UNITS, M1_MUSCLES, M1_BIN_SIZE_S = 64, 16, 0.02
@@ -81,7 +81,8 @@ def write_bundle(
     `auto` for all but those that the checkpoint was trained to decode.
     """
     check_empty(out)
-    decoder, model = load_with_model(source, device)
+    decoder = load_decoder(source, device)
+    model = model_of(decoder)
     if model and len(model.layout.muscles) != M1_MUSCLES:
         raise InputError(f"FALCON M1 needs {M1_MUSCLES} muscles: train the decoder on its calibration files.")
     days = calibration_days(paths)

@@ -75,7 +75,7 @@ def no_plots(monkeypatch):
 
 def outcomes(model, recordings, methods, **more):
     days, _ = split_days(recordings, model.layout, model.training, 60)
-    evaluation = Evaluation(TrainedDecoder(model, CPU), model, days, methods, 5, CPU, **more)
+    evaluation = Evaluation(TrainedDecoder(model, CPU), days, methods, 5, CPU, **more)
     return evaluation, [evaluation.run(day) for day in days]
 
 
@@ -162,7 +162,7 @@ def test_nothing_is_fitted_on_scored_bins(models, kind):
 def test_tuning_changes_only_its_own_weights(models, method, changed):
     model = models["cortexfm"]
     days, _ = split_days([LATER], LAYOUT, model.training, 60)
-    tuned = Evaluation(TrainedDecoder(model, CPU), model, days, [method], 3, CPU).tuned[method]
+    tuned = Evaluation(TrainedDecoder(model, CPU), days, [method], 3, CPU).tuned[method].model
     before, after = model.tensors(), tuned.tensors()
     assert {n for n in before if not torch.equal(before[n], after[n])} == {n for n in before if changed in n}
 
