@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cortexserve.errors import InputError
-from cortexserve.recording import Recording
-from models.emg.decoder import Layout
+from cortexserve.recording import Recording, match_names
+from models.emg.calibration.matching import Rig
+from models.emg.decoder import Layout, arrange
 from models.emg.decoders.loading import EmgUnits
 from models.emg.scaling import SCALINGS, measure_units
 from training.emg.outputs import in_common_units, measure_outputs
@@ -23,6 +26,27 @@ logger = logging.getLogger(__name__)
 
 def layout_of(recording: Recording) -> Layout:
     return Layout(recording.spikes.shape[1], recording.muscles, recording.bin_size_s, recording.unit_ids)
+
+
+def unit_columns(recording: Recording, layout: Layout, owner: str = "the decoder") -> np.ndarray | None:
+    """As `Rig.unit_columns`. A refusal names the recording, and the `owner` of the layout."""
+    rig = Rig(recording.spikes.shape[1], None, None, recording.unit_ids, recording.bin_size_s)
+    try:
+        return rig.unit_columns(layout)
+    except InputError as error:
+        raise InputError(f"{recording.name} does not fit {owner}. {error}", error.code) from None
+
+
+def in_layout(recording: Recording, layout: Layout) -> Recording:
+    """The recording with the layout's units and muscles, in its order. Absent muscles are missing EMG."""
+    spikes = arrange(recording.spikes, unit_columns(recording, layout))
+    columns = match_names(recording.muscles, layout.muscles)
+    outputs: dict[str, Any] = {
+        name: np.where(columns >= 0, values[:, columns], np.nan)
+        for name, values in {"emg": recording.emg, "decoded": recording.decoded}.items()
+        if values is not None
+    }
+    return replace(recording, spikes=spikes, muscles=layout.muscles, unit_ids=layout.unit_ids, **outputs)
 
 
 def training_parts(recordings: Sequence[Recording], holdout: float) -> list[Recording]:

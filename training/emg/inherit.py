@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,10 @@ from torch import nn
 from cortexserve.errors import InputError
 from cortexserve.recording import Recording, match_names
 from models.checkpoints import fingerprint
-from models.emg.calibration.matching import Rig
-from models.emg.decoder import arrange
 from models.emg.decoders.loading import DecoderModel, TrainedDecoder
 from models.emg.decoders.stream import Stream
 from models.emg.decoding import features_of
-from training.emg.data import EmgData
+from training.emg.data import EmgData, in_layout, unit_columns
 from training.emg.provenance import training_is_listed
 
 logger = logging.getLogger(__name__)
@@ -34,38 +33,22 @@ def with_its_sizes(settings: Mapping[str, Any], start: DecoderModel) -> dict[str
 def inherited_data(recordings: Sequence[Recording], start: DecoderModel, device: torch.device) -> EmgData:
     """The recordings, which share one layout, in the checkpoint's layout with their own additions."""
     first, old = recordings[0], start.layout
-    width = first.spikes.shape[1]
-    try:
-        columns = Rig(width, None, None, first.unit_ids, first.bin_size_s).unit_columns(old)
-    except InputError as error:
-        raise InputError(f"{first.name} does not fit the checkpoint of --from. {error}", error.code) from None
-    unit_ids = old.unit_ids
-    columns = np.arange(width) if columns is None else columns
-    if added := [column for column in range(width) if column not in columns]:
-        assert old.unit_ids and first.unit_ids
-        unit_ids = (*old.unit_ids, *(first.unit_ids[column] for column in added))
-        columns = np.append(columns, added)
-    known = match_names(old.muscles, first.muscles) >= 0
-    muscles = (*old.muscles, *(name for name, had in zip(first.muscles, known, strict=True) if not had))
-    order = match_names(first.muscles, muscles)
-    grown = [
-        replace(
-            one,
-            spikes=arrange(one.spikes, columns),
-            emg=np.where(order >= 0, one.emg[:, order], np.nan),
-            decoded=None,
-            muscles=muscles,
-            unit_ids=unit_ids,
-            bin_size_s=old.bin_size_s,
-        )
-        for one in recordings
-    ]
+    columns = unit_columns(first, old, "the checkpoint of --from")
+    layout = replace(old, muscles=_extended(old.muscles, first.muscles))
+    if old.unit_ids and first.unit_ids:
+        unit_ids = _extended(old.unit_ids, first.unit_ids)
+        layout = replace(layout, units=len(unit_ids), unit_ids=unit_ids)
+    grown = [replace(in_layout(one, layout), bin_size_s=old.bin_size_s) for one in recordings]
     data = EmgData(grown, start.scaling, start.emg_units)
-    absent = np.flatnonzero(columns < 0)
+    absent = [] if columns is None else np.flatnonzero(columns < 0)
     for name, values in vars(data.statistics).items():
         values[absent] = getattr(start.statistics, name)[absent]
     _keep_absent_muscles(data, start, device)
     return data
+
+
+def _extended(old: Sequence[str], new: Sequence[str]) -> tuple[str, ...]:
+    return (*old, *compress(new, match_names(old, new) < 0))
 
 
 def _keep_absent_muscles(data: EmgData, start: DecoderModel, device: torch.device) -> None:

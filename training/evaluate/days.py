@@ -11,9 +11,9 @@ from cortexserve.errors import InputError
 from cortexserve.recording import Recording, match_names
 from cortexserve.wire.decoding import CalibrationRequest, Window
 from models.emg.calibration.files import Fit
-from models.emg.calibration.matching import Rig
-from models.emg.decoder import Decoder, Layout, arrange
+from models.emg.decoder import Decoder, Layout
 from models.emg.session import Session
+from training.emg.data import in_layout
 from training.emg.outputs import labels
 from training.emg.provenance import fitted_bins, fitted_entry, longer_copy
 
@@ -57,24 +57,6 @@ def calibrate_on(decoder: Decoder, recordings: Sequence[Recording], with_emg: bo
     unit_ids = None if first.unit_ids is None else list(first.unit_ids)
     return Session(decoder).propose(
         CalibrationRequest(windows, list(first.muscles), unit_ids, first.bin_size_s)
-    )
-
-
-def in_layout(recording: Recording, layout: Layout) -> Recording:
-    """The recording with the decoder's units and muscles, in its order. Absent muscles are missing EMG."""
-    rig = Rig(recording.spikes.shape[1], None, None, recording.unit_ids, recording.bin_size_s)
-    try:
-        spikes = arrange(recording.spikes, rig.unit_columns(layout))
-    except InputError as error:
-        raise InputError(f"{recording.name} does not fit the decoder. {error}", error.code) from None
-    columns = match_names(recording.muscles, layout.muscles)
-    emg, decoded = (
-        None if values is None else np.where(columns >= 0, values[:, columns], np.nan)
-        for values in (recording.emg, recording.decoded)
-    )
-    assert emg is not None
-    return replace(
-        recording, spikes=spikes, emg=emg, decoded=decoded, muscles=layout.muscles, unit_ids=layout.unit_ids
     )
 
 
