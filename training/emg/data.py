@@ -58,7 +58,7 @@ def training_parts(recordings: Sequence[Recording], holdout: float) -> list[Reco
         part = recording[: max(1, round(len(recording) * (1 - holdout)))]
         if not part.labelled:
             logger.warning("%s has no EMG to train on, and is left out.", recording.name)
-        elif whole := longer_copy(recording, [other for other in recordings if other.labelled]):
+        elif whole := longer_copy(recording, recordings):
             logger.warning("%s repeats the start of %s, and is left out.", recording.name, whole.name)
         else:
             parts.append(part)
@@ -67,17 +67,17 @@ def training_parts(recordings: Sequence[Recording], holdout: float) -> list[Reco
     return parts
 
 
+def constant(array: np.ndarray) -> Tensor:
+    """A buffer, which follows its module to a device but stays out of its weights."""
+    return nn.Buffer(torch.from_numpy(array), persistent=False)
+
+
 class EmgData(nn.Module):
-    """All recordings end to end, as buffers that follow the objective to its device.
+    """All recordings end to end.
 
     `counts` and `inputs` are (bins, units); `emg` and `known` are (bins, muscles), with `emg` in the
     network's units and zero where it is masked or missing. `earlier` is as for `measure_outputs`.
     """
-
-    counts: Tensor
-    inputs: Tensor
-    emg: Tensor
-    known: Tensor
 
     def __init__(
         self, recordings: Sequence[Recording], scaling: str, earlier: EmgUnits | None = None
@@ -95,14 +95,9 @@ class EmgData(nn.Module):
             SCALINGS[scaling](measure_units(r.spikes[r.observed], bin_size_s))(r.spikes) * r.observed[:, None]
             for r in recordings
         ]
-        arrays = {
-            "counts": counts,
-            "inputs": np.concatenate(inputs),
-            "emg": np.nan_to_num((emg - self.emg_units.mean) / self.emg_units.scale),
-            "known": np.isfinite(emg),
-        }
-        for name, array in arrays.items():
-            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        self.counts, self.inputs = constant(counts), constant(np.concatenate(inputs))
+        self.emg = constant(np.nan_to_num((emg - self.emg_units.mean) / self.emg_units.scale))
+        self.known = constant(np.isfinite(emg))
         self._labelled = np.isfinite(emg).any(axis=1)
         self._position = np.concatenate([np.arange(len(recording)) for recording in recordings])
         lengths = [len(recording) for recording in recordings]

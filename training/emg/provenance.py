@@ -23,14 +23,12 @@ def fitted_entry(recording: Recording) -> dict[str, Any]:
     return {"name": recording.name, "bins": len(recording), "landmarks": landmarks.tobytes().hex()}
 
 
-def fitted_bins(
-    training: Mapping[str, Any], recording: Recording, stages: Sequence[str | None] = (None,)
-) -> int:
-    """The number of the recording's first bin after all that a checkpoint was fitted on in these stages."""
+def fitted_bins(training: Mapping[str, Any], recording: Recording, stage: str | None = None) -> int:
+    """The number of the recording's first bin after all that a checkpoint was fitted on in this stage."""
     windows, ends = _windows(recording), [0]
     hashes = windows @ _POWERS[: len(recording)]
     for entry in training.get("recordings", []):
-        if entry.get("stage") not in stages:
+        if entry.get("stage") != stage:
             continue
         # A stretch too short or flat to be searched for is still known where the file begins with it.
         if fitted_entry(recording[: entry["bins"]])["landmarks"] == entry["landmarks"]:
@@ -50,11 +48,11 @@ def training_is_listed(training: Mapping[str, Any]) -> bool:
 
 
 def longer_copy(recording: Recording, recordings: Sequence[Recording]) -> Recording | None:
-    """The longest recording that begins with this one, or the first of several, unless that is itself."""
+    """The longest recording with EMG that begins with this one, or the first of several, unless itself."""
     # The last bin of a file that was cut from another also takes the spikes on its closing edge.
     opening = recording.spikes[:-1]
     alike = [other for other in recordings if np.array_equal(other.spikes[: len(opening)], opening)]
-    longest = max(alike, key=len, default=recording)
+    longest = max((other for other in alike if other.labelled), key=len, default=recording)
     return None if longest is recording else longest
 
 

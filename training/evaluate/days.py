@@ -79,7 +79,7 @@ def shared_days(
         start = max(day.start for day in days)
         if start + FEWEST_SCORED_BINS > len(recording) and any(day.group != LATER_DAYS for day in days):
             skipped[recording.name] = "the checkpoint was fitted on it; train with --holdout to keep an end"
-        elif whole := longer_copy(recording, [other for other in recordings if other.labelled]):
+        elif whole := longer_copy(recording, recordings):
             skipped[recording.name] = f"it repeats the start of {whole.name}"
         elif labelled(recording[start:]).sum() < FEWEST_SCORED_BINS:
             skipped[recording.name] = (
@@ -96,8 +96,8 @@ def shared_days(
 
 def _day(recording: Recording, layout: Layout, training: Mapping[str, Any], calibration_s: float) -> Day:
     trained = fitted_bins(training, recording)
-    tuned = fitted_bins(training, recording, [FINE_TUNING])
-    fitted = max(trained, tuned, fitted_bins(training, recording, [OUTPUT_RANGE]))
+    tuned = fitted_bins(training, recording, FINE_TUNING)
+    fitted = max(trained, tuned, fitted_bins(training, recording, OUTPUT_RANGE))
     # An outage does not use up the calibration's time.
     wanted = round(calibration_s / recording.bin_size_s)
     calibration_bins = int(np.searchsorted(np.append(0, recording.observed.cumsum()), wanted))

@@ -14,6 +14,7 @@ from models.emg.decoders.loading import DecoderModel
 from models.emg.decoders.stream import Stream
 from training.core.loop import Job, processes, train
 from training.core.step import Schedule
+from training.emg.data import constant
 from training.emg.objectives import squared_error
 from training.emg.outputs import labels
 from training.emg.recipes import STREAM_WINDOW_S
@@ -34,15 +35,10 @@ def tunable(network: CortexFM | Stream, method: str) -> list[nn.Parameter]:
 class _LastBin(nn.Module):
     """The error at the last bin of each window, decoded as in service: no EMG in the input, no dropout."""
 
-    inputs: Tensor
-    emg: Tensor
-    known: Tensor
-
     def __init__(self, network: CortexFM | Stream, inputs: np.ndarray, emg: np.ndarray) -> None:
         super().__init__()
-        self.network = network
-        for name, array in {"inputs": inputs, "emg": np.nan_to_num(emg), "known": np.isfinite(emg)}.items():
-            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        self.network, self.inputs = network, constant(inputs)
+        self.emg, self.known = constant(np.nan_to_num(emg)), constant(np.isfinite(emg))
 
     def forward(self, bins: Tensor) -> dict[str, Tensor]:
         _, estimate = self.network.eval().decode(self.inputs[bins])
