@@ -54,15 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return {"file": path.name, "sha256": digest, "key_map": used}
 
     if options.model == "cortexfm":
-        from training.import_checkpoint.cortexfm import import_cortexfm
-
-        scores = import_cortexfm(fill, settings, options.data, options.trained_on, options.out, device)
+        from training.import_checkpoint.cortexfm import convert
     else:
-        from training.import_checkpoint.cortex import import_cortex
-
-        scores = import_cortex(
-            fill, settings, options.data, options.phenotype, options.offsets, options.out, device
-        )
+        from training.import_checkpoint.cortex import convert
+    scores = convert(fill, settings, options, device)
     figures = (
         f"{name} {value:.3f}" if isinstance(value, float) else f"{name} {value}"
         for name, value in scores.items()

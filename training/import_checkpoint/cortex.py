@@ -1,13 +1,12 @@
 """A foreign Cortex as one of our checkpoints, once it has reconstructed the user's connectomes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from cortexserve.atlas import atlas_for, parcel_count
 from cortexserve.cohort import read_cohort
@@ -25,29 +24,24 @@ from models.connectome.qc.review import WIDTHS, fit_review
 from models.connectome.tangent.fit import control_centre, mean_edges
 from training.abide.command import FEWEST_SUBJECTS
 from training.core.options import override
+from training.import_checkpoint.matching import Fill
 
 # The card removes site means, and does not say whether it adds the overall mean back. `CortexModel` takes
 # Fisher z at a scale of 0, and Fisher z less the mean connectome at 1.
 INPUTS = {"fisher_z": 0.0, "residuals": 1.0}
 
 
-def import_cortex(
-    fill: Callable[[nn.Module], dict[str, Any]],
-    settings: Mapping[str, Any],
-    data: Sequence[Path],
-    phenotype: Path | None,
-    offsets: str,
-    out: Path,
-    device: torch.device,
+def convert(
+    fill: Fill, settings: Mapping[str, Any], options: Namespace, device: torch.device
 ) -> dict[str, Any]:
-    """`fill` loads the foreign weights into a network and says where they came from. Returns the scores."""
+    """Write the checkpoint, and return its scores."""
     (sizes,) = override(settings, CortexConfig())
-    cohort = read_cohort(data, phenotype)
+    cohort = read_cohort(options.data, options.phenotype)
     if count_subjects(cohort) < FEWEST_SUBJECTS:
         raise InputError(
             f"The check needs at least {FEWEST_SUBJECTS} different subjects.", "too_few_subjects"
         )
-    check_offsets(cohort, offsets)
+    check_offsets(cohort, options.offsets)
     atlas = atlas_for(parcel_count(cohort.vectors.shape[1]))
     with torch.device("meta"):
         network = Cortex(replace(sizes, edges=atlas.n_edges))
@@ -57,7 +51,7 @@ def import_cortex(
     mean = mean_edges(cohort.vectors)
     edges = fill_edges(cohort.vectors, mean, atlas)
     features = edges[:, None].copy()
-    sites = fit_offsets(features, cohort, offsets, shrink=False)
+    sites = fit_offsets(features, cohort, options.offsets, shrink=False)
     remove_offsets(features, cohort.sites, sites)
     centre = features.mean(axis=0)
     harmonised = np.where(np.isnan(cohort.vectors), np.nan, features[:, 0])
@@ -90,7 +84,7 @@ def import_cortex(
     check = {"reconstruction_r2": scores[best], "input": best, "scans": len(cohort)}
     if (logits := outputs[best].logits) is not None and (known := ~np.isnan(cohort.labels)).any():
         check["asd_accuracy"] = float(((logits > 0) == cohort.labels)[known].mean())
-    save_connectome_model(out, model, {**check, "imported": origin}, _readme(check))
+    save_connectome_model(options.out, model, {**check, "imported": origin}, _readme(check))
     return check
 
 

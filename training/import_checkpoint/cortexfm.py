@@ -1,12 +1,11 @@
 """A foreign CortexFM as one of our checkpoints, once it has reconstructed the user's recordings."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from cortexserve.errors import CheckpointError
 from cortexserve.recording import Recording, read_recordings
@@ -21,6 +20,7 @@ from training.emg.provenance import fitted_entry
 from training.emg.readme import decoder_readme
 from training.evaluate.days import OUTPUT_RANGE
 from training.evaluate.masked import bits_per_spike, reconstruct_hidden
+from training.import_checkpoint.matching import Fill
 
 # The output range comes from so short a start that the rest of each recording can still be scored.
 RANGE_SECONDS = 60.0
@@ -29,34 +29,26 @@ STRETCHES, WINDOWS_PER_STRETCH = 4, 16
 FEWEST_STRETCH_BINS = 1024
 
 
-def import_cortexfm(
-    fill: Callable[[nn.Module], dict[str, Any]],
-    settings: Mapping[str, Any],
-    data: Sequence[Path],
-    trained_on: Sequence[Path],
-    out: Path,
-    device: torch.device,
+def convert(
+    fill: Fill, settings: Mapping[str, Any], options: Namespace, device: torch.device
 ) -> dict[str, Any]:
-    """`fill` loads the foreign weights into a network and says where they came from. Returns the scores."""
+    """Write the checkpoint, and return its scores."""
     (sizes,) = override(settings, CortexFMSizes())
-    recordings = read_recordings(data, for_training=True)
+    recordings = read_recordings(options.data, for_training=True)
     layout = layout_of(recordings[0])
     network = CortexFM(layout, sizes).eval()
     origin = fill(network)
 
-    starts = EmgData(
-        [one[: max(MIN_BINS, round(RANGE_SECONDS / layout.bin_size_s))] for one in recordings], "none"
-    )
-    seen = read_recordings(trained_on, for_training=True) if trained_on else []
+    range_bins = max(MIN_BINS, round(RANGE_SECONDS / layout.bin_size_s))
+    starts = EmgData([one[:range_bins] for one in recordings], "none")
+    seen = read_recordings(options.trained_on, for_training=True) if options.trained_on else []
     fitted = [fitted_entry(one) for one in seen]
     training = {"recipe": "imported", "imported": origin, "recordings": fitted}
     model = DecoderModel(
         "cortexfm", layout, sizes, network, "none", starts.statistics, starts.emg_units, training
     )
 
-    scores = _masked_scores(
-        model, recordings, max(FEWEST_STRETCH_BINS, sizes.window * WINDOWS_PER_STRETCH), device
-    )
+    scores = _masked_scores(model, recordings, sizes.window, device)
     if not all(score is not None and score > 0 for score in scores.values()):
         figures = " and ".join(
             f"{name} {'undefined' if s is None else f'{s:.3f}'}" for name, s in scores.items()
@@ -70,14 +62,15 @@ def import_cortexfm(
         )
     readme = decoder_readme(model, scores)  # before the starts, which are not training data, join the list
     fitted += [entry | {"stage": OUTPUT_RANGE} for entry in starts.fitted_on]
-    model.save(out, scores, readme)
+    model.save(options.out, scores, readme)
     return scores
 
 
 def _masked_scores(
-    model: DecoderModel, recordings: Sequence[Recording], stretch: int, device: torch.device
+    model: DecoderModel, recordings: Sequence[Recording], window: int, device: torch.device
 ) -> dict[str, float | None]:
     """Each score against a recording's own means, averaged over the recordings."""
+    stretch = max(FEWEST_STRETCH_BINS, window * WINDOWS_PER_STRETCH)
     scores: dict[str, list[float | None]] = {"hidden_emg_r2": [], "hidden_bits_per_spike": []}
     for recording in recordings:
         firsts = range(0, max(1, len(recording) - stretch + 1), max(stretch, len(recording) // STRETCHES))

@@ -82,7 +82,7 @@ def _weight_sets(content: dict[Any, Any]) -> dict[str, dict[str, Tensor]]:
     An optimiser's state is nested deeper, and a lone number beside the weights is a metric.
     """
     if _all_tensors(content):
-        return {"state_dict": {str(name): tensor for name, tensor in content.items()}}
+        content = {"state_dict": content}
     sets = {}
     for key, value in content.items():
         if _all_tensors(value):

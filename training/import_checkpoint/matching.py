@@ -2,16 +2,19 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cortexserve.errors import CheckpointError, InputError
 
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]
+#: Loads the foreign weights into a network, and says where they came from.
+Fill = Callable[[nn.Module], dict[str, Any]]
 TRANSPOSED = ".T"
 
 
