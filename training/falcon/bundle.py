@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +12,9 @@ import torch
 from cortexserve.errors import CheckpointError, InputError
 from cortexserve.files import replacing_folder
 from cortexserve.recording import Recording, read_recordings
+from cortexserve.recording.arrays import same_bins
 from cortexserve.recording.files import FALCON_SPLIT, find_recordings
+from cortexserve.simulate.falcon import BIN_SIZE_S, HELD_IN_DATES, HELD_OUT_DATES
 from models.emg.calibration.files import Fit, dump_calibration, load_calibration
 from models.emg.decoder import Decoder
 from models.emg.decoders.loading import DecoderModel, load_decoder
@@ -24,11 +25,8 @@ from training.evaluate.decoders import Remembering
 from training.evaluate.setup import check_empty, decoding_progress, model_of
 
 MANIFEST, WEIGHTS, CALIBRATIONS = "bundle.json", "decoder", "calibrations"
-M1_UNITS, M1_MUSCLES, M1_BIN_SIZE_S = 64, 16, 0.02
-M1_DAYS = {
-    "held-in": ("20120924", "20120926", "20120927", "20120928"),
-    "held-out": ("20121004", "20121017", "20121024"),
-}
+M1_UNITS, M1_MUSCLES = 64, 16
+M1_DAYS = {"held-in": HELD_IN_DATES, "held-out": HELD_OUT_DATES}
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +54,9 @@ def calibration_days(paths: Sequence[Path]) -> dict[str, list[Recording]]:
     days: dict[str, list[Recording]] = {}
     for recording in read_recordings(files):
         units, muscles, bin_size_s = recording.spikes.shape[1], len(recording.muscles), recording.bin_size_s
-        if (units, muscles) != (M1_UNITS, M1_MUSCLES) or not math.isclose(
-            bin_size_s, M1_BIN_SIZE_S, rel_tol=1e-3
-        ):
+        if (units, muscles) != (M1_UNITS, M1_MUSCLES) or not same_bins(bin_size_s, BIN_SIZE_S):
             raise InputError(
-                f"FALCON M1 has {M1_UNITS} units, {M1_MUSCLES} muscles and bins of {M1_BIN_SIZE_S} s, but "
+                f"FALCON M1 has {M1_UNITS} units, {M1_MUSCLES} muscles and bins of {BIN_SIZE_S} s, but "
                 f"{recording.name} has {units}, {muscles} and {bin_size_s:g} s. Give the files as published."
             )
         days.setdefault(day_of(recording.name), []).append(recording)
@@ -123,7 +119,7 @@ def _calibrate(
     decoder: Decoder, day: str, recordings: Sequence[Recording], with_emg: bool, seconds: float
 ) -> Fit:
     if with_emg:
-        bins = max(1, round(seconds / M1_BIN_SIZE_S))
+        bins = max(1, round(seconds / BIN_SIZE_S))
         fit = calibrate_on(decoder, [recording[:bins] for recording in recordings])
         if fit.report.applied:
             return fit

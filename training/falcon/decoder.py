@@ -14,11 +14,10 @@ from falcon_challenge.interface import BCIDecoder
 
 from cortexserve.counts import as_counts
 from cortexserve.errors import InputError
+from cortexserve.simulate.falcon import DANDISET
 from models.emg.calibration.files import Fit
 from models.emg.session import Session, step_together
 from training.falcon.bundle import M1_DAYS, day_of, read_bundle
-
-DANDISET = "000941"
 
 
 class CortexFMFalconDecoder(BCIDecoder):
@@ -78,7 +77,7 @@ def run_evaluator(
     """
     from falcon_challenge.evaluator import FalconEvaluator  # sets up the root logger
 
-    files = sorted(_phase_folder(data, phase).glob("*val*.nwb"))
+    files = _phase_files(data, phase)
     _check_days(decoder, files, phase)
     if remote and not os.environ.get("PREDICTION_PATH"):
         raise InputError("A remote run needs PREDICTION_PATH, which docker/falcon.Dockerfile sets.")
@@ -93,12 +92,12 @@ def run_evaluator(
     return {name: float(value) for name, value in metrics.items()}
 
 
-def _phase_folder(data: Path, phase: str) -> Path:
+def _phase_files(data: Path, phase: str) -> list[Path]:
     pattern = "eval" if phase == "test" else "*minival"
     for root in (data / "m1", data / DANDISET, data):
         for folder in sorted(root.glob(pattern)):
-            if any(folder.glob("*val*.nwb")):
-                return folder
+            if files := sorted(folder.glob("*val*.nwb")):
+                return files
     remedy = (
         "Only EvalAI has the test files." if phase == "test" else f"Give the folder {DANDISET} as --data."
     )
