@@ -42,7 +42,7 @@ def convert(
     range_bins = max(MIN_BINS, round(RANGE_SECONDS / layout.bin_size_s))
     starts = EmgData([one[:range_bins] for one in recordings], "none")
     seen = read_recordings(options.trained_on, for_training=True) if options.trained_on else []
-    fitted = [fitted_entry(one) for one in seen]
+    fitted = [*map(fitted_entry, seen), *(entry | {"stage": OUTPUT_RANGE} for entry in starts.fitted_on)]
     training = {"recipe": "imported", "imported": origin, "recordings": fitted}
     model = DecoderModel(
         "cortexfm", layout, sizes, network, "none", starts.statistics, starts.emg_units, training
@@ -60,9 +60,7 @@ def convert(
             "and any key map. Otherwise its forward pass is not the card's.",
             "failed_check",
         )
-    readme = decoder_readme(model, scores)  # before the starts, which are not training data, join the list
-    fitted += [entry | {"stage": OUTPUT_RANGE} for entry in starts.fitted_on]
-    model.save(options.out, scores, readme)
+    model.save(options.out, scores, decoder_readme(model, scores))
     return scores
 
 
