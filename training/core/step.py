@@ -104,12 +104,8 @@ class Stepper:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16, cache_enabled=False):
             return objective(*batch)
 
-    def _forget_gradients(self) -> None:
-        for weight in self.weights:
-            weight.grad = None
-
     def _update(self, batch: Sequence[Tensor]) -> dict[str, Tensor]:
-        self._forget_gradients()
+        self._unwrapped.zero_grad()
         with torch.compiler.set_stance(self._stance):
             losses = self._run(self._objective, batch)
         losses["loss"].backward()
@@ -126,7 +122,7 @@ class Stepper:
     def _replay(self, batch: Sequence[Tensor]) -> dict[str, Tensor]:
         if self._graph is None:
             self._batch = [part.to(self.device, copy=True) for part in batch]
-            self._forget_gradients()
+            self._unwrapped.zero_grad()
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph):
                 self._losses = self._update(self._batch)
