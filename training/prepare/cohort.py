@@ -20,8 +20,7 @@ from cortexserve.files import replacing
 
 def run(arguments: argparse.Namespace) -> None:
     """Write the cohort to `--out`, an `.npz` or a folder for `cohort.npz`, and say what went into it."""
-    out = Path(arguments.out)
-    out = out if out.suffix == ".npz" else out / "cohort.npz"
+    out = arguments.out if arguments.out.suffix == ".npz" else arguments.out / "cohort.npz"
     if out.exists():
         raise InputError(f"{out} exists. Remove it, or choose another --out.")
     if bool(arguments.data) == arguments.abide or (arguments.abide and arguments.phenotype):
