@@ -40,7 +40,7 @@ def inherited_data(recordings: Sequence[Recording], start: DecoderModel, device:
         layout = replace(layout, units=len(unit_ids), unit_ids=unit_ids)
     grown = [replace(in_layout(one, layout), bin_size_s=old.bin_size_s) for one in recordings]
     data = EmgData(grown, start.scaling, start.emg_units)
-    absent = [] if columns is None else np.flatnonzero(columns < 0)
+    absent = np.empty(0, int) if columns is None else np.flatnonzero(columns < 0)
     for name, values in vars(data.statistics).items():
         values[absent] = getattr(start.statistics, name)[absent]
     _keep_absent_muscles(data, start, device)
