@@ -36,7 +36,7 @@ class ConnectomeModel(ABC):
     Features are float32 (subjects, spaces, edges). Space 0 holds the edges themselves, with missing ones
     filled; a model may add other views of each pair of parcels. Site offsets are subtracted from features.
     `centre` (spaces, edges) is the mean of the training subjects' features, and `reference` holds the QC
-    measures of held-out training subjects.
+    measures of held-out training subjects, if the model had any.
     """
 
     name: str
@@ -51,7 +51,7 @@ class ConnectomeModel(ABC):
         self.centre = centre
         self.sites: dict[str, Arrays] = {}
         self.covariates: list[Term] = []
-        self.reference: Arrays | None = None
+        self.reference: Arrays = {}
         self.fingerprint = ""
         self.metrics: dict[str, Any] = {}
 

@@ -47,7 +47,7 @@ def from_checkpoint(
         if target := config.get("target"):
             model.target = Target(target["name"], target["groups"] and tuple(target["groups"]))
         model.covariates = [Term(**term) for term in config.get("covariates", ())]
-        model.reference = _group(tensors, "reference.") or None
+        model.reference = _group(tensors, "reference.")
         for number, name in enumerate(config["sites"]):
             model.sites[name] = _group(tensors, f"sites.{number}.")
             if model.sites[name]["offset"].shape != model.centre.shape:
@@ -65,18 +65,14 @@ def from_checkpoint(
 def save_connectome_model(folder: Path, model: ConnectomeModel, metrics: dict[str, Any], readme: str) -> None:
     """Write a model with all its fitted statistics."""
     settings, tensors = model.state()
-    groups = {"": {"centre": model.centre}, "reference.": model.reference or {}}
+    groups = {"": {"centre": model.centre}, "reference.": model.reference}
     groups |= {f"sites.{number}.": site for number, site in enumerate(model.sites.values())}
     for prefix, arrays in groups.items():
         tensors |= {prefix + name: torch.tensor(array) for name, array in arrays.items()}
-    config: dict[str, Any] = {
-        "model": model.name,
-        "atlas": model.atlas.name,
-        "parcels": model.atlas.n_parcels,
-    }
+    atlas, usual = model.atlas, atlas_for(model.atlas.n_parcels)
+    config: dict[str, Any] = {"model": model.name, "atlas": atlas.name, "parcels": atlas.n_parcels}
     config |= {"target": model.target.describe(), "covariates": [term._asdict() for term in model.covariates]}
-    usual = atlas_for(model.atlas.n_parcels)
-    if (atlas := model.atlas) != usual or (atlas.centroids is None) != (usual.centroids is None):
+    if atlas != usual or (atlas.centroids is None) != (usual.centroids is None):
         centroids = None if atlas.centroids is None else np.nan_to_num(atlas.centroids).tolist()
         config |= {"parcel_names": atlas.parcels, "networks": atlas.networks, "centroids": centroids}
     save_checkpoint(folder, {**config, **settings, "sites": list(model.sites)}, tensors, metrics, readme)

@@ -32,7 +32,7 @@ def estimate_site(model: ConnectomeModel, cohort: Cohort, controls: np.ndarray |
         if np.shape(controls) != (len(cohort),):
             raise InputError("The reference group needs one true or false for each subject.")
         cohort = cohort.take(np.asarray(controls, bool))
-        target = (model.reference or {}).get("controls", target)
+        target = model.reference.get("controls", target)
     features, missing = prepare(model, cohort.vectors)
     rows = np.flatnonzero(usable(cohort, model.atlas))
     subjects = len(set(subject_numbers(cohort)[rows]))

@@ -43,9 +43,8 @@ def shrinkage(
     """
     mean = sum(features[row] for row in rows) / np.float32(len(rows))
     variance = sum(np.square(features[row] - mean).sum(axis=1) for row in rows) / (len(rows) - 1)
-    share = 1 - variance * (1 / len(rows) - 1 / among) / np.maximum(
-        np.square(mean - target).sum(axis=1), 1e-12
-    )
+    distance = np.maximum(np.square(mean - target).sum(axis=1), 1e-12)
+    share = 1 - variance * (1 / len(rows) - 1 / among) / distance
     return mean - target, np.maximum(share, 0)[:, None].astype(np.float32)
 
 
@@ -60,8 +59,7 @@ def fit_offsets(
 
     As in ComBat, the part of a site's mean that its `covariates` (scans, terms) account for is no offset.
     """
-    chosen = {"all": np.ones(len(cohort), bool), "controls": cohort.labels == 0}.get(offsets)
-    chosen = np.zeros(len(cohort), bool) if chosen is None else chosen
+    chosen = cohort.labels == 0 if offsets == "controls" else np.full(len(cohort), offsets == "all")
     target = mean_of(features, chosen) if chosen.any() else features[0]
     covariates = np.empty((len(cohort), 0)) if covariates is None else covariates
     numbers = np.unique([site or "" for site in cohort.sites], return_inverse=True)[1]

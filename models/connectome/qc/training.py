@@ -13,7 +13,6 @@ MOST_MEASURED = 250
 
 def fit_recognition(model: ConnectomeModel, cohort: Cohort) -> Arrays:
     """Entries for the QC reference of a model that was fitted on `cohort`, and has its sites."""
-    assert model.reference
     mean = model.reference["mean"]
     # Chosen by their values, so that the order of the cohort does not matter.
     rows = np.argsort(np.nan_to_num(cohort.vectors[:, 0]), kind="stable")[:: -(-len(cohort) // MOST_MEASURED)]

@@ -10,8 +10,8 @@ from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError
 from models.connectome.base import Arrays
 from models.connectome.covariates import Term, code, terms_of
-from models.connectome.fitting import offsets as site_offsets
 from models.connectome.fitting.components import MOST_SUBJECTS, principal_components
+from models.connectome.fitting.offsets import fit_offsets, mean_of, remove_offsets, shrinkage
 from models.connectome.fitting.sample import Sample
 from models.connectome.fitting.score import Score, fit_adjustments, fit_score
 from models.connectome.fitting.splits import count_subjects, fold_numbers, slices
@@ -58,10 +58,8 @@ def fit_tangent(
             "too_few_subjects",
         )
     settings = Settings(offsets, seed, width, terms_of(cohort, covariates))
-    model, sample = (
-        fit_embedder(cohort, fold_numbers(cohort, seed=seed), settings)[0],
-        Sample.of(cohort, target),
-    )
+    model, _ = fit_embedder(cohort, fold_numbers(cohort, seed=seed), settings)
+    sample = Sample.of(cohort, target)
     return add_score(model, sample, settings)[0] if sample.support() >= FEWEST_PER_LABEL else model
 
 
@@ -72,11 +70,8 @@ def fit_embedder(
 
     With `each_fold`, those fits come too, each with the reference that the other folds give.
     """
-    random, mean, lengths = (
-        np.random.default_rng(settings.seed),
-        mean_edges(cohort.vectors),
-        cohort.n_timepoints,
-    )
+    random = np.random.default_rng(settings.seed)
+    mean, lengths = mean_edges(cohort.vectors), cohort.n_timepoints
     blank = TangentModel(cohort.atlas, mean[None], np.empty((0, len(mean))))
     edges, missing = prepare(blank, cohort.vectors)
     others, measured, residuals = [], [], []
@@ -84,7 +79,7 @@ def fit_embedder(
         fitted = random.permutation(np.flatnonzero(folds != fold))[:MOST_SUBJECTS]
         held = random.permutation(np.flatnonzero(folds == fold))[:MOST_MEASURED]
         other, unseen = _components(edges[fitted], cohort.take(fitted), settings, each_fold), edges[held]
-        site_offsets.remove_offsets(unseen, [cohort.sites[row] for row in held], other.sites)
+        remove_offsets(unseen, [cohort.sites[row] for row in held], other.sites)
         residuals.append(np.where(missing[held], np.nan, unseen[:, 0] - other.run(unseen).reconstructions))
         others.append(other)
         measured.append(held)
@@ -96,16 +91,13 @@ def fit_embedder(
         return fit_reference(mean, edges[rows, 0], np.vstack(list(compress(residuals, used))), lengths[rows])
 
     for fold, other in enumerate(others if each_fold else ()):
-        own_mean = site_offsets.mean_of(edges, folds != fold)[0]
-        other.reference = (other.reference or {}) | reference(own_mean, np.arange(len(others)) != fold)
+        other.reference |= reference(mean_of(edges, folds != fold)[0], np.arange(len(others)) != fold)
     whole = reference(mean, np.ones(len(others), bool))
     model = _components(edges, cohort, settings, review=True)
-    model.reference = (model.reference or {}) | whole | control_centre(edges, cohort.labels)
+    model.reference |= whole | control_centre(edges, cohort.labels)
     model.reference |= fit_recognition(model, cohort)
     for other in others:
-        other.reference = (other.reference or {}) | {
-            name: model.reference[name] for name in ("detail", "volume")
-        }
+        other.reference |= {name: model.reference[name] for name in ("detail", "volume")}
     return model, others if each_fold else []
 
 
@@ -118,7 +110,6 @@ def add_score(
     """
     cohort, atlas, by_site = sample.cohort, embedder.atlas, settings.offsets != "none"
     some = np.random.default_rng(settings.seed).permutation(len(cohort))[:SUBJECTS_FOR_MEAN]
-    assert embedder.reference
     mean = embedder.reference["mean"]
     matrix = mean_matrix(fill_edges(cohort.vectors[some], mean, atlas))
     model = TangentModel(atlas, np.tile(mean, (2, 1)), embedder.components, matrix, whitened=whitened)
@@ -127,11 +118,9 @@ def add_score(
         features[rows] = prepare(model, cohort.vectors[rows])[0][:, 1:]
     score = fit_score(features[:, 0], sample, settings.terms, by_site)
 
-    sites = site_offsets.fit_offsets(
-        features, cohort, settings.offsets, covariates=code(cohort, settings.terms)
-    )
-    site_offsets.remove_offsets(features, cohort.sites, sites)
-    centre, weights = site_offsets.mean_of(features, np.arange(len(cohort))), score.weights()
+    sites = fit_offsets(features, cohort, settings.offsets, covariates=code(cohort, settings.terms))
+    remove_offsets(features, cohort.sites, sites)
+    centre, weights = mean_of(features, np.arange(len(cohort))), score.weights()
     logits = features[:, 0] @ weights - centre[0] @ weights
     bias = score.bias - float(sample.mean(logits).mean())
     model.centre, model.weights = np.vstack([embedder.centre, centre]), np.append(weights, np.float32(bias))
@@ -160,7 +149,7 @@ def control_centre(harmonised: np.ndarray, labels: np.ndarray) -> Arrays:
     controls, centre = np.flatnonzero(labels == 0), harmonised.mean(axis=0)
     if len(controls) < FEWEST_PER_LABEL:
         return {}
-    difference, share = site_offsets.shrinkage(harmonised, controls, centre, len(labels))
+    difference, share = shrinkage(harmonised, controls, centre, len(labels))
     return {"controls": centre + share * difference}
 
 
@@ -168,10 +157,10 @@ def _components(edges: np.ndarray, cohort: Cohort, settings: Settings, review: b
     """Site offsets and principal components, from (scans, 1, edges), which is left harmonised."""
     some = np.random.default_rng(settings.seed).permutation(len(cohort))[:MOST_SUBJECTS]
     raw = edges[some, 0]
-    sites = site_offsets.fit_offsets(edges, cohort, settings.offsets, covariates=code(cohort, settings.terms))
-    site_offsets.remove_offsets(edges, cohort.sites, sites)
-    centre = site_offsets.mean_of(edges, np.arange(len(cohort)))
+    sites = fit_offsets(edges, cohort, settings.offsets, covariates=code(cohort, settings.terms))
+    remove_offsets(edges, cohort.sites, sites)
+    centre = mean_of(edges, np.arange(len(cohort)))
     model = TangentModel(cohort.atlas, centre, principal_components(edges[some, 0] - centre, settings.width))
     model.sites = sites
-    model.reference = fit_review(raw, cohort.n_timepoints[some], model.components) if review else None
+    model.reference = fit_review(raw, cohort.n_timepoints[some], model.components) if review else {}
     return model
