@@ -9,7 +9,6 @@ import numpy as np
 from cortexserve.atlas import edge_parcels
 from cortexserve.cohort import Cohort
 from cortexserve.wire.connectomes import Motion, SiteFinding
-from cortexserve.wire.flags import headline
 from models.connectome.fitting.offsets import site_rows
 from models.connectome.fitting.sample import means
 from models.connectome.fitting.splits import slices, subject_numbers
@@ -17,11 +16,6 @@ from models.connectome.qc import FLAGS, HIGH_ERROR, Assessment
 
 FEWEST_IN_SITE, SITE_SHARE, HIGH_SITE_ERROR = 5, 0.6, 2.0
 FEWEST_WITH_MOTION = 10
-
-
-def shared_fault(assessments: Sequence[Assessment]) -> str | None:
-    """What is wrong with most scans, to be read before any result. Ask before `site_findings` hides it."""
-    return headline([one.flags for one in assessments])
 
 
 def site_findings(

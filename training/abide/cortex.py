@@ -19,7 +19,8 @@ from models.connectome.fitting.sample import Sample
 from models.connectome.fitting.score import fit_adjustments
 from models.connectome.fitting.splits import hold_out
 from models.connectome.networks import fill_edges
-from models.connectome.qc import fit_recognition, prepare
+from models.connectome.qc import prepare
+from models.connectome.qc.likeness import fit_recognition
 from models.connectome.qc.reference import fit_reference
 from models.connectome.qc.review import WIDTHS, fit_review
 from models.connectome.tangent.fit import FEWEST_PER_LABEL, control_centre, fit_tangent, mean_edges

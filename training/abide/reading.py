@@ -12,7 +12,7 @@ from models.connectome.analysis.selection import read_exclusions
 from models.connectome.analysis.study import Options
 from models.connectome.covariates import choose_covariates
 from models.connectome.fitting.splits import order_by_id
-from models.connectome.qc.screening import screened_flags
+from models.connectome.qc.faults import screened_flags
 from models.connectome.tangent.fit import FEWEST_PER_LABEL
 from models.connectome.target import Target, choose_target, offered_targets
 

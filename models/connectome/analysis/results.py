@@ -11,12 +11,11 @@ from cortexserve import __version__
 from cortexserve.atlas import edge_parcels
 from cortexserve.cohort import Cohort
 from cortexserve.connectomes.phenotype import describe_mismatches
-from cortexserve.wire.flags import by_severity
+from cortexserve.wire.flags import by_severity, headline
 from models.connectome.analysis import methods, wording
 from models.connectome.analysis.study import Study
 from models.connectome.analysis.tables import TABLES
 from models.connectome.base import NOTICE, ConnectomeModel
-from models.connectome.findings import shared_fault
 from models.connectome.fitting.offsets import remove_offsets
 from models.connectome.statistics.prediction import motion_dependence
 from models.connectome.target import offered_targets
@@ -75,7 +74,7 @@ def _summary(study: Study) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "notice": NOTICE,
         "version": __version__,
-        "shared_fault": shared_fault(study.assessments),
+        "shared_fault": headline([one.flags for one in study.assessments]),
         "model": study.model.name,
         "fitted": study.folds is not None,
         "atlas": sample.cohort.atlas.name,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.fitting.offsets import remove_offsets
 from models.connectome.fitting.splits import slices
 from models.connectome.qc import faults, likeness, reference
+from models.connectome.qc.digest import trained_on
+from models.connectome.qc.faults import usable
 from models.connectome.qc.review import review_scores
-from models.connectome.qc.screening import Screened, screen, usable
-from models.connectome.qc.training import fit_recognition, trained_on
 
-__all__ = ["FLAGS", "HIGH_ERROR", "Assessment", "assess", "fit_recognition", "prepare", "usable"]
+__all__ = ["FLAGS", "HIGH_ERROR", "Assessment", "assess", "prepare", "usable"]
 
 HIGH_ERROR = 4.0
 WORST_PARCELS = 5
@@ -57,11 +58,6 @@ class Assessment:
     def usable(self) -> bool:
         return self.severity != "broken"
 
-    @property
-    def counts(self) -> bool:
-        """Whether the prediction may enter an accuracy."""
-        return self.prediction is not None and self.trained_on is False
-
 
 def assess(
     model: ConnectomeModel,
@@ -86,10 +82,8 @@ def prepare(model: ConnectomeModel, vectors: np.ndarray) -> tuple[np.ndarray, np
             f"has {model.atlas.n_edges:,}. Use that atlas, or train a model on yours.",
             "wrong_shape",
         )
-    features, missing = (
-        np.empty((len(vectors), *model.centre.shape), np.float32),
-        np.empty(vectors.shape, bool),
-    )
+    features = np.empty((len(vectors), *model.centre.shape), np.float32)
+    missing = np.empty(vectors.shape, bool)
     for rows in slices(len(vectors)):
         usable = faults.without_flat_parcels(vectors[rows])
         features[rows], missing[rows] = model.features(usable), np.isnan(usable)
@@ -105,19 +99,19 @@ def _assess(
     output = model.run(features)
     logits = None if output.logits is None else model.adjust(output.logits, cohort)
     found = _find_faults(model, cohort, edges)
-    broken = np.array([severity(one.flags) == "broken" for one in found])
+    broken = np.array([severity(flags) == "broken" for flags, _ in found])
     # What is no connectome can be easy to reconstruct, so its error is taken from the mean connectome.
     residuals = features[:, 0] - np.where(broken[:, None], model.centre[0], output.reconstructions)
     error, by_parcel = reference.errors(np.where(missing, np.nan, residuals))
     own_sites = [sites.get(name, {}) if name is not None else {} for name in cohort.sites]
     seen = trained_on(model, cohort)
-    parcel_z = review = None
+    parcel_z, review = None, [None] * len(cohort)
     if model.reference:
         measured = reference.measures(model.reference, edges, error, cohort.n_timepoints)
         departures = likeness.departures(model.reference, own_sites, edges, measured)
         parcel_z = reference.relative_errors(error, by_parcel) - model.reference["parcel_middle"]
         parcel_z /= model.reference["parcel_spread"]
-        review = review_scores(model.reference, edges, cohort.n_timepoints)
+        review = review_scores(model.reference, edges, cohort.n_timepoints).tolist()
 
     results = []
     for row, ((flags, parcels), site) in enumerate(zip(found, own_sites, strict=True)):
@@ -144,16 +138,9 @@ def _assess(
                 trained_on=seen[row],
                 reconstruction_mse=float(error[row]),
                 z=z,
-                review_score=FIRST_IN_REVIEW
-                if broken[row]
-                else None
-                if review is None
-                else float(review[row]),
+                review_score=FIRST_IN_REVIEW if broken[row] else review[row],
                 flags=list(dict.fromkeys(flags)),
-                faulty_parcels={
-                    flag: [model.atlas.parcels[index] for index in np.flatnonzero(mask)]
-                    for flag, mask in parcels.items()
-                },
+                faulty_parcels={flag: [*compress(model.atlas.parcels, parcels[flag])] for flag in parcels},
                 worst_parcels=_worst(model, by_parcel[row], None if parcel_z is None else parcel_z[row]),
                 reconstruction=edges[row] - residuals[row] if reconstructions else None,
             )
@@ -161,12 +148,12 @@ def _assess(
     return results
 
 
-def _find_faults(model: ConnectomeModel, cohort: Cohort, edges: np.ndarray) -> list[Screened]:
+def _find_faults(model: ConnectomeModel, cohort: Cohort, edges: np.ndarray) -> list[faults.Screened]:
     """The flags of screening and, in a scan that is not broken, the parcels of noise."""
     known, pattern = model.reference, None
     if known and faults.is_telling(np.tanh(known["middle"][reference.PATTERN]), model.atlas):
         pattern = known["mean"]
-    found = screen(cohort, model.atlas, pattern)
+    found = faults.screen(cohort, model.atlas, pattern)
     for (flags, parcels), noise in zip(found, faults.noise_parcels(edges, model.atlas), strict=True):
         for explained in parcels.values():
             noise &= ~explained

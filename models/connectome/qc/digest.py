@@ -10,7 +10,8 @@ from hashlib import blake2b
 
 import numpy as np
 
-from models.connectome.base import Arrays
+from cortexserve.cohort import Cohort
+from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.fitting.splits import slices
 
 # Two decimals change up to 2% of the answers, which leaves a quarter of the bands whole.
@@ -30,11 +31,18 @@ def fit_digest(vectors: np.ndarray, mean: np.ndarray) -> Arrays:
     return {"digest_pairs": pairs, "digest": np.unique(np.concatenate(hashes))}
 
 
-def recognise(reference: Arrays, vectors: np.ndarray) -> np.ndarray:
-    """A mask of the scans that are in the digest."""
-    digest, hashes = reference["digest"], _hashes(vectors, reference["digest_pairs"])
+def trained_on(model: ConnectomeModel, cohort: Cohort) -> list[bool | None]:
+    """Whether the model was trained on each scan.
+
+    A checkpoint without a digest cannot tell, and gives None, unless the scan is of none of its sites.
+    """
+    if not model.reference:
+        return [False] * len(cohort)
+    if "digest" not in model.reference:
+        return [False if model.sites and name and name not in model.sites else None for name in cohort.sites]
+    digest, hashes = model.reference["digest"], _hashes(cohort.vectors, model.reference["digest_pairs"])
     found = digest[np.minimum(np.searchsorted(digest, hashes), len(digest) - 1)] == hashes
-    return found.sum(axis=1) >= FEWEST_MATCHES
+    return (found.sum(axis=1) >= FEWEST_MATCHES).tolist()
 
 
 def _hashes(vectors: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -10,8 +10,12 @@ along weak modes of its own, not theirs, so its volume is set against theirs too
 import numpy as np
 
 from cortexserve.atlas import parcel_count, to_matrices, to_vectors
-from models.connectome.base import Arrays
+from cortexserve.cohort import Cohort
+from models.connectome.base import Arrays, ConnectomeModel
+from models.connectome.fitting.sample import person_numbers
 from models.connectome.fitting.splits import slices
+from models.connectome.networks import fill_edges
+from models.connectome.qc import digest, faults
 from models.connectome.qc import reference as measures
 
 # In deviations. Four standard normal measures lie this far out together once in 20,000 scans.
@@ -25,7 +29,7 @@ LEAST_SPREAD, GREATEST_SPREAD = 0.15, 0.25
 USUAL_DETAIL, ANY_VOLUME = np.array([0.25, 0.2]), np.array([-np.inf, np.inf])
 # Volume follows scan length, so a scan counts only by how far it lies outside the range that is known.
 VOLUME_RANGE, VOLUME_STEP = (0.02, 0.98), 0.15
-FOLDS = 5
+FOLDS, MOST_MEASURED = 5, 250
 
 
 def detail(mean: np.ndarray, edges: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -42,14 +46,21 @@ def detail(mean: np.ndarray, edges: np.ndarray, expected: np.ndarray) -> np.ndar
     return contrast(edges) - contrast(expected)
 
 
-def held_out_detail(edges: np.ndarray, offsets: np.ndarray, subjects: np.ndarray) -> np.ndarray:
-    """Each training scan's detail along the modes of other subjects: a mean's weakest fit its own scans."""
-    folds, found = np.unique(subjects, return_inverse=True)[1] % FOLDS, np.empty(len(edges))
+def fit_recognition(model: ConnectomeModel, cohort: Cohort) -> Arrays:
+    """The QC reference's entries that tell whether a scan is like the training `cohort`, or is one of it.
+
+    The model must have its sites. A scan's detail is taken along the modes of other subjects, since a mean's
+    weakest fit its own scans.
+    """
+    mean, sample = model.reference["mean"], cohort.take(faults.some_rows(cohort.vectors, MOST_MEASURED))
+    edges = fill_edges(faults.without_flat_parcels(sample.vectors), mean, model.atlas)
+    offsets = _offsets([model.sites.get(name or "", {}) for name in sample.sites], len(mean))
+    folds, details = person_numbers(sample) % FOLDS, np.empty(len(edges))
     for fold in np.unique(folds):
         held = folds == fold
-        mean = edges[~held].mean(axis=0)
-        found[held] = detail(mean, edges[held], mean + offsets[held])
-    return found
+        of_others = edges[~held].mean(axis=0)
+        details[held] = detail(of_others, edges[held], of_others + offsets[held])
+    return summarise(edges, details) | digest.fit_digest(cohort.vectors, mean)
 
 
 def volume(edges: np.ndarray) -> np.ndarray:
@@ -75,7 +86,7 @@ def departures(reference: Arrays, sites: list[Arrays], edges: np.ndarray, measur
     has the training subjects', moved by its offset, and an empty one has them as they are.
     """
     mean, columns = reference["mean"], [measures.GLOBAL_SIGNAL, measures.PATTERN]
-    expected = mean + site_offsets(sites, len(mean))
+    expected = mean + _offsets(sites, len(mean))
     moved = measured[:, columns]
     moved[:, 0] -= measures.global_signal(expected) - measures.global_signal(mean)
     moved[:, 1] = np.maximum(moved[:, 1], measures.pattern(edges, expected))
@@ -90,6 +101,6 @@ def departures(reference: Arrays, sites: list[Arrays], edges: np.ndarray, measur
     return found
 
 
-def site_offsets(sites: list[Arrays], edges: int) -> np.ndarray:
+def _offsets(sites: list[Arrays], edges: int) -> np.ndarray:
     """(scans, edges), zero for a site without one."""
     return np.array([site["offset"][0] if site else np.zeros(edges, np.float32) for site in sites])

@@ -69,11 +69,8 @@ def length_slope(values: np.ndarray, lengths: np.ndarray) -> float:
 def summarise(measured: np.ndarray) -> Arrays:
     """`middle` and `spread` of a group's measures, and whether any of its scan lengths was known."""
     middle, spread = robust(measured, PRIOR_SPREAD)
-    return {
-        "middle": middle,
-        "spread": spread,
-        "timed": ~np.isnan(measured[:, [ERROR_AT_LENGTH]]).all(axis=0),
-    }
+    timed = ~np.isnan(measured[:, [ERROR_AT_LENGTH]]).all(axis=0)
+    return {"middle": middle, "spread": spread, "timed": timed}
 
 
 def error_z(group: Arrays, measured: np.ndarray) -> float:

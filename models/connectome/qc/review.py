@@ -26,10 +26,8 @@ def fit_review(edges: np.ndarray, lengths: np.ndarray, components: np.ndarray) -
     measured = _measures(fitted, edges)
     slopes = np.array([length_slope(column, lengths) for column in measured.T])
     known = log_length(lengths)[~np.isnan(log_length(lengths))]
-    fitted |= {
-        "review_slopes": slopes * bool(len(known)),
-        "review_length": np.array([known.mean() if len(known) else 0]),
-    }
+    fitted["review_slopes"] = slopes * bool(len(known))
+    fitted["review_length"] = np.array([known.mean() if len(known) else 0])
     return fitted | {"review_scale": np.array(robust(_at_length(fitted, measured, lengths), 0.25))}
 
 
@@ -50,8 +48,5 @@ def _measures(reference: Arrays, edges: np.ndarray) -> np.ndarray:
 
 def _at_length(reference: Arrays, measured: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """An unknown length counts as the training subjects' usual one."""
-    return (
-        measured
-        - np.nan_to_num(log_length(lengths) - reference["review_length"])[:, None]
-        * reference["review_slopes"]
-    )
+    longer = np.nan_to_num(log_length(lengths) - reference["review_length"])
+    return measured - longer[:, None] * reference["review_slopes"]

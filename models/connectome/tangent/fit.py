@@ -16,7 +16,8 @@ from models.connectome.fitting.sample import Sample
 from models.connectome.fitting.score import Score, fit_adjustments, fit_score
 from models.connectome.fitting.splits import count_subjects, fold_numbers, slices
 from models.connectome.networks import fill_edges
-from models.connectome.qc import fit_recognition, prepare, usable
+from models.connectome.qc import prepare, usable
+from models.connectome.qc.likeness import fit_recognition
 from models.connectome.qc.reference import fit_reference
 from models.connectome.qc.review import fit_review
 from models.connectome.tangent.model import TangentModel

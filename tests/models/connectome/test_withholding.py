@@ -11,7 +11,7 @@ from cortexserve.atlas import schaefer100, to_matrices, to_vectors
 from cortexserve.cohort import read_cohort
 from cortexserve.simulate.cohorts import simulate_cohort
 from cortexserve.wire.flags import FLAGS, headline
-from models.connectome.findings import shared_fault, site_findings
+from models.connectome.findings import site_findings
 from models.connectome.networks import Networks
 from models.connectome.qc import assess, likeness, usable
 from models.connectome.sites import estimate_site
@@ -59,7 +59,8 @@ def with_broken(unseen):
 def test_sound_scans_get_the_probability_of_their_logit(tangent, unseen):
     results = assess(tangent, unseen)
     assert [one.prediction for one in results] == pytest.approx(expit(inject.logits(results)))
-    assert all(one.asd_score == one.prediction and one.withheld is None and one.counts for one in results)
+    assert all(one.asd_score == one.prediction and one.withheld is None for one in results)
+    assert all(one.trained_on is False for one in results)
 
 
 @pytest.mark.parametrize("site", [None, "site-1", "elsewhere"])
@@ -67,7 +68,7 @@ def test_another_pipeline_is_withheld_whatever_site_it_claims(tangent, of_smooth
     plain = inject.at_site(unseen.take(slice(20)), site)
     for model, other in [(of_smoothed, plain), (of_format_1(of_smoothed), plain), (tangent, smoothed(plain))]:
         results = assess(model, other)
-        assert all(one.prediction is one.asd_score is None and not one.counts for one in results)
+        assert all(one.prediction is one.asd_score is None for one in results)
         assert all(one.withheld.startswith("unlike_training") and one.usable for one in results)
     assert scored(of_smoothed, smoothed(plain)).all()
     assert scored(of_format_1(of_smoothed), smoothed(plain)).all()
@@ -138,7 +139,8 @@ def test_another_atlas_is_judged_by_the_pattern_that_its_cohort_shares():
 )
 def test_motion_and_short_scans_are_warned_of_and_keep_their_score(tangent, unseen, mean_fd, length, flags):
     (result,) = assess(tangent, replace(unseen.take([0]), mean_fd=[mean_fd], n_timepoints=[length]))
-    assert result.flags == flags and result.counts and result.severity == ("warning" if flags else None)
+    assert result.prediction is not None and result.trained_on is False
+    assert result.flags == flags and result.severity == ("warning" if flags else None)
 
 
 @pytest.mark.parametrize("resave", inject.RESAVED.values(), ids=inject.RESAVED)
@@ -146,7 +148,7 @@ def test_training_scans_are_recognised_however_they_were_saved(tangent, training
     scans = training.take(slice(30))
     scans = replace(scans, ids=["x"] * 30, sites=[], vectors=resave(scans.vectors).astype(np.float32))
     results = assess(tangent, scans)
-    assert all(one.trained_on and "training_scan" in one.flags and not one.counts for one in results)
+    assert all(one.trained_on and "training_scan" in one.flags for one in results)
 
 
 def test_the_digest_does_not_lead_to_a_person(tangent, training):
@@ -163,7 +165,7 @@ def test_the_digest_does_not_lead_to_a_person(tangent, training):
 def test_a_checkpoint_without_a_digest_counts_only_scans_of_other_sites(tangent, training):
     scans = replace(training.take(slice(3)), sites=["site-1", None, "elsewhere"])
     results = assess(of_format_1(tangent), scans)
-    assert [(one.trained_on, one.counts) for one in results] == [(None, False), (None, False), (False, True)]
+    assert [one.trained_on for one in results] == [None, None, False]
     assert all(one.prediction is not None for one in results)
 
 
@@ -186,7 +188,7 @@ def test_the_headline_is_the_gravest_fault_of_most_scans(scans, start):
 
 def test_a_site_of_broken_scans_keeps_their_flags(tangent, unseen):
     results = assess(tangent, inject.permuted(unseen.take(slice(15))))
-    assert shared_fault(results).endswith(FLAGS["shuffled_edges"].advice)
+    assert headline([one.flags for one in results]).endswith(FLAGS["shuffled_edges"].advice)
     assert not any(one.usable for one in site_findings(results, unseen.sites[:15])[1])
 
 
