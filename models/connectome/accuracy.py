@@ -1,6 +1,7 @@
 """How well predictions meet the truth, in people that a model did not train on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,17 @@ BOOTSTRAPS = 500
 # In cross-validation each pair of people counts twice, once with each in training. That doubles the variance
 # of a score near chance, which a bootstrap of the fixed scores cannot see.
 REFITTED = 2**0.5
+# The figures that get an interval, and their limits.
+BOUNDS = {"auc": (0, 1), "accuracy": (0, 1), "r": (-1, 1), "mae": (0, np.inf)}
 
 Figures = dict[str, Any]
+# From each person's mean value and output, and weights (resamples, people).
+Measures = Callable[[np.ndarray, np.ndarray, np.ndarray], dict[str, np.ndarray]]
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float | None:
     """The chance that a subject labelled 1 outscores one labelled 0, or None without both."""
-    return _number(within_sites(labels[:, None], scores[:, None], np.zeros(len(labels), int), "auc")[0])
+    return finite(within_sites(labels[:, None], scores[:, None], np.zeros(len(labels), int), "auc")[0])
 
 
 def within_sites(values: np.ndarray, scores: np.ndarray, sites: np.ndarray, measure: str) -> np.ndarray:
@@ -41,57 +46,39 @@ def within_sites(values: np.ndarray, scores: np.ndarray, sites: np.ndarray, meas
     return 0.5 + product / size if measure == "auc" else product / np.sqrt(size * other_size + 1e-300)
 
 
-def classification(
-    labels: np.ndarray, logits: np.ndarray, subjects: np.ndarray, refitted: bool = False
-) -> Figures | None:
-    """Figures over `subjects`, with 95% intervals. NaN labels and logits are left out."""
-
-    def measures(labels: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
-        ranks = np.unique(logits, return_inverse=True)[1]
-        cases, controls = weights * (labels > 0.5), weights * (labels <= 0.5)
-        order, starts = np.argsort(ranks), np.searchsorted(np.sort(ranks), np.arange(ranks.max() + 1))
-        above, below = (np.add.reduceat(part[:, order], starts, axis=1) for part in (cases, controls))
-        hits, rejections = cases @ (logits > 0), controls @ (logits <= 0)
-        cases, controls = cases.sum(axis=1), controls.sum(axis=1)
-        return {
-            "auc": (above * (below.cumsum(axis=1) - below / 2)).sum(axis=1) / (cases * controls),
-            "accuracy": (hits + rejections) / (cases + controls),
-            "majority_rate": np.maximum(cases, controls) / (cases + controls),
-            "sensitivity": hits / cases,
-            "specificity": rejections / controls,
-            "balanced_accuracy": (hits / cases + rejections / controls) / 2,
-        }
-
-    return _figures(labels, logits, subjects, refitted, measures, {"auc": (0, 1), "accuracy": (0, 1)})
+def _of_groups(labels: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    ranks = np.unique(logits, return_inverse=True)[1]
+    cases, controls = weights * (labels > 0.5), weights * (labels <= 0.5)
+    order, starts = np.argsort(ranks), np.searchsorted(np.sort(ranks), np.arange(ranks.max() + 1))
+    above, below = (np.add.reduceat(part[:, order], starts, axis=1) for part in (cases, controls))
+    hits, rejections = cases @ (logits > 0), controls @ (logits <= 0)
+    cases, controls = cases.sum(axis=1), controls.sum(axis=1)
+    return {
+        "auc": (above * (below.cumsum(axis=1) - below / 2)).sum(axis=1) / (cases * controls),
+        "accuracy": (hits + rejections) / (cases + controls),
+        "majority_rate": np.maximum(cases, controls) / (cases + controls),
+        "sensitivity": hits / cases,
+        "specificity": rejections / controls,
+        "balanced_accuracy": (hits / cases + rejections / controls) / 2,
+    }
 
 
-def regression(
-    values: np.ndarray, predictions: np.ndarray, subjects: np.ndarray, refitted: bool = False
-) -> Figures | None:
-    """The same for a measure. `mae_of_mean` is the mean absolute error of always answering its mean."""
-
-    def measures(values: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
-        truth, guess = (part - (weights @ part / len(part))[:, None] for part in (values, predictions))
-        squares = (weights * truth**2).sum(axis=1)
-        return {
-            "r": (weights * truth * guess).sum(axis=1) / np.sqrt(squares * (weights * guess**2).sum(axis=1)),
-            "r2": 1 - weights @ (values - predictions) ** 2 / squares,
-            "mae": weights @ np.abs(values - predictions) / len(values),
-            "mae_of_mean": (weights * np.abs(truth)).sum(axis=1) / len(values),
-        }
-
-    return _figures(values, predictions, subjects, refitted, measures, {"r": (-1, 1), "mae": (0, np.inf)})
+def _of_measure(values: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    """`mae_of_mean` is the mean absolute error of always answering the mean."""
+    truth, guess = (part - (weights @ part / len(part))[:, None] for part in (values, predictions))
+    squares = (weights * truth**2).sum(axis=1)
+    return {
+        "r": (weights * truth * guess).sum(axis=1) / np.sqrt(squares * (weights * guess**2).sum(axis=1)),
+        "r2": 1 - weights @ (values - predictions) ** 2 / squares,
+        "mae": weights @ np.abs(values - predictions) / len(values),
+        "mae_of_mean": (weights * np.abs(truth)).sum(axis=1) / len(values),
+    }
 
 
 def _figures(
-    values: np.ndarray,
-    outputs: np.ndarray,
-    subjects: np.ndarray,
-    refitted: bool,
-    measures: Callable[[np.ndarray, np.ndarray, np.ndarray], dict[str, np.ndarray]],
-    bounds: dict[str, tuple[float, float]],
+    measures: Measures, values: np.ndarray, outputs: np.ndarray, subjects: np.ndarray, refitted: bool = False
 ) -> Figures | None:
-    """`measures` takes each person's means, and weights (resamples, people). `bounds` limit the intervals."""
+    """Figures over `subjects`, with 95% intervals. NaN values and outputs are left out."""
     known = ~np.isnan(values + outputs) & (subjects >= 0)
     if not known.any():
         return None
@@ -102,14 +89,17 @@ def _figures(
     with np.errstate(divide="ignore", invalid="ignore"):
         found = measures(means(values[known], people), means(outputs[known], people), weights)
     figures: Figures = {"scans": len(people), "people": count}
-    figures |= {name: _number(column[0]) for name, column in found.items()}
-    for name, (least, most) in bounds.items():
+    figures |= {name: finite(column[0]) for name, column in found.items()}
+    for name in (name for name in found if name in BOUNDS):
         value, drawn = figures[name], found[name][np.isfinite(found[name])]
         figures[f"{name}_interval"] = None
         if value is not None:
             reach = (np.quantile(drawn, [0.025, 0.975]) - value) * (REFITTED if refitted else 1)
-            figures[f"{name}_interval"] = np.clip(value + reach, least, most).tolist()
+            figures[f"{name}_interval"] = np.clip(value + reach, *BOUNDS[name]).tolist()
     return figures
+
+
+classification, regression = partial(_figures, _of_groups), partial(_figures, _of_measure)
 
 
 def figures_for(target: Target) -> Callable[..., Figures | None]:
@@ -133,16 +123,14 @@ def score_report(
         groups = site_rows([] if names is None else [name or None for name in as_words(names)])
         return {name: of(rows) for name, rows in groups.items()}
 
-    scores = sample.mean(logits)[:, None]
+    within = within_sites(sample.values[:, None], sample.mean(logits)[:, None], sample.sites, target.measure)
     return {
         "pooled": of(slice(None)),
-        "within_sites": _number(
-            within_sites(sample.values[:, None], scores, sample.sites, target.measure)[0]
-        ),
+        "within_sites": finite(within[0]),
         "by_sex": by(cohort.phenotype.get("sex")),
         "by_fold": by(None if folds is None else folds + 1),
     }
 
 
-def _number(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None

@@ -13,6 +13,7 @@ from models.connectome.fitting.offsets import site_rows
 from models.connectome.fitting.sample import means
 from models.connectome.fitting.splits import slices, subject_numbers
 from models.connectome.qc import FLAGS, HIGH_ERROR, Assessment
+from models.connectome.statistics.effects import t_of
 
 FEWEST_IN_SITE, SITE_SHARE, HIGH_SITE_ERROR = 5, 0.6, 2.0
 FEWEST_WITH_MOTION = 10
@@ -30,11 +31,8 @@ def site_findings(
         if len(rows) < FEWEST_IN_SITE:
             continue
         counts = Counter(fault for row in rows for fault in _faults(assessments[row]))
-        shared = {
-            fault: count
-            for fault, count in counts.items()
-            if count >= SITE_SHARE * len(rows) and fault[0] != "duplicate"
-        }
+        common = SITE_SHARE * len(rows)
+        shared = {fault: n for fault, n in counts.items() if n >= common and fault[0] != "duplicate"}
         scores = [z for row in rows if (z := assessments[row].z) is not None and assessments[row].usable]
         level = float(np.median(scores)) if scores else 0.0
         if level > HIGH_SITE_ERROR:
@@ -75,9 +73,8 @@ def motion_effect(cohort: Cohort) -> MotionEffect | None:
     from scipy import stats
 
     known, people = np.isfinite(cohort.mean_fd), np.full(len(cohort), -1)
-    _, firsts, people[known] = np.unique(
-        subject_numbers(cohort)[known], return_index=True, return_inverse=True
-    )
+    subjects = subject_numbers(cohort)[known]
+    _, firsts, people[known] = np.unique(subjects, return_index=True, return_inverse=True)
     rows, moved = np.flatnonzero(known)[firsts], means(cohort.mean_fd, people)
     groups = list(site_rows([cohort.sites[row] or "" for row in rows]).values())
     if len(rows) - len(groups) + 1 < FEWEST_WITH_MOTION or not np.ptp(moved):
@@ -95,7 +92,7 @@ def motion_effect(cohort: Cohort) -> MotionEffect | None:
         norms = np.linalg.norm(edges, axis=0) * np.linalg.norm(motion, axis=0)
         r[columns] = (edges * motion).sum(axis=0) / np.maximum(norms, 1e-9)
     freedom = np.maximum(freedom - 1, 1)
-    p = 2 * stats.t.sf(np.abs(r) * np.sqrt(freedom / np.maximum(1 - r**2, 1e-12)), freedom)
+    p = 2 * stats.t.sf(np.abs(t_of(r, freedom)), freedom)
     atlas, dependence = cohort.atlas, None
     if atlas.centroids is not None and np.ptp(r):
         first, second = edge_parcels(atlas.n_parcels)

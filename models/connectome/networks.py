@@ -1,6 +1,8 @@
 """`networks`, the built-in: parcel strengths and network-block means, with nothing learnt."""
 
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -54,16 +56,20 @@ def fill_edges(vectors: np.ndarray, mean: np.ndarray, atlas: Atlas) -> np.ndarra
     return filled
 
 
+def group_pairs(groups: Sequence[Any]) -> tuple[list[tuple[Any, Any]], np.ndarray]:
+    """From each parcel's group, the pairs that some edge joins, and each edge's number among them."""
+    names = list(dict.fromkeys(groups))
+    numbers = np.array([names.index(group) for group in groups])
+    first, second = np.sort(numbers[np.array(edge_parcels(len(groups)))], axis=0)
+    codes, pair_of_edge = np.unique(first * len(names) + second, return_inverse=True)
+    return [(names[code // len(names)], names[code % len(names)]) for code in codes], pair_of_edge
+
+
 @cache
 def _terms(atlas: Atlas) -> sparse.csr_array:
     """(edges, parcels + blocks), 1 where an edge belongs. A block joins two networks, hemispheres apart."""
     rows, columns = edge_parcels(atlas.n_parcels)
-    names = [
-        (name[:3] == "RH_", network) for name, network in zip(atlas.parcels, atlas.networks, strict=True)
-    ]
-    order = list(dict.fromkeys(names))
-    groups = np.array([order.index(name) for name in names])
-    pairs = np.sort([groups[rows], groups[columns]], axis=0)
-    blocks = np.unique(pairs[0] * len(order) + pairs[1], return_inverse=True)[1]
+    on_right = [name[:3] == "RH_" for name in atlas.parcels]
+    _, blocks = group_pairs(list(zip(on_right, atlas.networks, strict=True)))
     terms = np.concatenate([rows, columns, atlas.n_parcels + blocks])
     return sparse.csr_array((np.ones(len(terms)), (np.tile(np.arange(len(rows)), 3), terms)))

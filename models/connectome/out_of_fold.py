@@ -1,7 +1,6 @@
 """Assessing a cohort with `tangent` fitted on the cohort itself, and nobody by a model that saw them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,10 +31,8 @@ class OutOfFold(NamedTuple):
     model: TangentModel
 
 
-def out_of_fold(
-    cohort: Cohort, offsets: str = "all", seed: int = 0, progress: Callable[[int, int], object] | None = None
-) -> OutOfFold:
-    """The assessments of `analyse`, for autism and with no covariates. `progress` is told of each fold."""
+def out_of_fold(cohort: Cohort, offsets: str = "all", seed: int = 0) -> OutOfFold:
+    """The assessments of `analyse`, for autism and with no covariates."""
     rows = order_by_content(cohort)
     rows = rows[usable(cohort)[rows]]
     if count_subjects(fitted := cohort.take(rows)) < FEWEST_SUBJECTS:
@@ -45,8 +42,7 @@ def out_of_fold(
         )
     check_offsets(fitted, offsets)
     sample, settings = Sample.of(fitted, AUTISM), Settings(offsets, seed)
-    told = progress or (lambda done, total: None)
-    return fit_and_assess(cohort, rows, sample, settings, FEWEST, lambda _, *counts: told(*counts))[0]
+    return fit_and_assess(cohort, rows, sample, settings, FEWEST, lambda stage, done, total: None)[0]
 
 
 def can_predict(sample: Sample, offsets: str) -> bool:
@@ -91,13 +87,8 @@ def fit_and_assess(
     prediction = cross_validated(score, repeats[:, sample.first_scans], orders)
     logits = np.where(sample.person >= 0, prediction.logits[sample.person], logits)
     for row, logit, value in zip(rows, logits.tolist(), model.target.predict(logits).tolist(), strict=True):
+        one = assessments[row]
+        one.logit, one.prediction, one.asd_score = logit, value, value if model.target.is_autism else None
         # Nothing is withheld as unlike the training data, since the cohort is its own standard.
-        assessments[row] = replace(
-            assessments[row],
-            logit=logit,
-            prediction=value,
-            asd_score=value if model.target.is_autism else None,
-            withheld=None,
-            trained_on=False,
-        )
+        one.withheld, one.trained_on = None, False
     return OutOfFold(assessments, folds, model), prediction

@@ -12,14 +12,12 @@ from models.connectome.base import ConnectomeModel
 from models.connectome.fitting.offsets import fit_offsets, remove_offsets, site_rows
 from models.connectome.fitting.sample import Sample
 from models.connectome.fitting.score import fit_adjustments, fit_score
-from models.connectome.fitting.splits import fold_numbers, slices, subject_numbers
+from models.connectome.fitting.splits import FOLDS, fold_numbers, slices, subject_numbers
 from models.connectome.networks import Networks
 from models.connectome.qc import assess, prepare
 from models.connectome.sites import estimate_site
 from models.connectome.tangent.fit import mean_edges
 from models.connectome.target import AUTISM, Target
-
-FOLDS = 5
 
 Fit = Callable[..., ConnectomeModel]  # takes the training cohort
 Track = Callable[[list[Any], str], Iterable[Any]]
@@ -59,7 +57,7 @@ def cross_validate(
     target: Target = AUTISM,
 ) -> dict[str, Any]:
     """Five stratified folds of subjects with their scores pooled, then up to five folds of whole sites."""
-    folds, subjects = fold_numbers(cohort, FOLDS), subject_numbers(cohort)
+    folds, subjects = fold_numbers(cohort), subject_numbers(cohort)
     figures, baseline = np.empty((3, len(cohort))), np.empty(len(cohort))
     for fold in track(list(range(folds.max() + 1)), "folds of subjects"):
         held = folds == fold

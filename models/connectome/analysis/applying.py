@@ -15,7 +15,7 @@ from models.connectome.out_of_fold import Progress
 from models.connectome.qc import assess
 from models.connectome.sites import estimate_site, has_one_diagnosis
 from models.connectome.statistics.permutations import Shuffles
-from models.connectome.statistics.prediction import of_fixed_model
+from models.connectome.statistics.prediction import tested
 
 
 def apply_model(study: Study, sites: Mapping[str, Arrays], progress: Progress) -> None:
@@ -40,7 +40,8 @@ def apply_model(study: Study, sites: Mapping[str, Arrays], progress: Progress) -
         )
     if len(sample := Sample.of(study.sample.cohort, study.sample.target, flow.kept[study.rows])):
         shuffles = Shuffles(sample.sites, options.permutations, options.seed)
-        study.prediction = of_fixed_model(sample, study.numbers("logit")[study.rows], shuffles)
+        scores = sample.mean(study.numbers("logit")[study.rows])
+        study.prediction = tested(sample, scores, scores, shuffles, lambda values: scores[:, None])
 
 
 def _new_sites(study: Study, stored: Mapping[str, Arrays]) -> dict[str, Arrays]:

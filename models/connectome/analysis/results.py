@@ -84,7 +84,7 @@ def _summary(study: Study) -> dict[str, Any]:
         else [],
         "options": asdict(study.options),
         "result": found and found.result(),
-        "baselines": [{key: None if v != v else v for key, v in row.items()} for row in study.baselines],
+        "baselines": study.baselines,
         "motion_dependence": found and motion_dependence(found),
         "effects": study.effects
         and {"edges": _passing(study.effects.edges), "networks": _passing(study.effects.networks)},

@@ -147,7 +147,7 @@ def associations(labels: np.ndarray, variables: Mapping[str, np.ndarray]) -> lis
     found: list[dict[str, Any]] = []
     for name, column in variables.items():
         values = np.asarray(column)
-        numeric = values.dtype.kind in "fiub"
+        numeric = is_numeric(values)
         values = values.astype(float if numeric else str)
         known = np.isfinite(values) if numeric else values != ""
         values, groups = values[known], labels[known]
@@ -155,15 +155,13 @@ def associations(labels: np.ndarray, variables: Mapping[str, np.ndarray]) -> lis
         if min(levels, len(clusters)) < 2 or (not numeric and levels > min(200, len(values) / 2)):
             continue  # a constant, or a column of names
         if numeric:
-            test = stats.kruskal(*(values[groups == cluster] for cluster in clusters))
-            effect = test.statistic / (len(values) - 1)
+            statistic, p = stats.kruskal(*(values[groups == cluster] for cluster in clusters))
+            effect = statistic / (len(values) - 1)
         else:
             table = stats.contingency.crosstab(groups, values).count
-            test = stats.chi2_contingency(table, correction=False)
-            effect = test.statistic / len(values) / (min(table.shape) - 1)
-        found.append(
-            {"variable": name, "effect": float(effect), "p": float(test.pvalue), "subjects": len(values)}
-        )
+            statistic, p, *_ = stats.chi2_contingency(table, correction=False)
+            effect = statistic / len(values) / (min(table.shape) - 1)
+        found.append({"variable": name, "effect": float(effect), "p": float(p), "subjects": len(values)})
     corrected = 0.0
     for rank, association in enumerate(sorted(found, key=lambda association: association["p"])):
         association["p"] = corrected = min(1.0, max(corrected, association["p"] * (len(found) - rank)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from cortexserve.cohort import Cohort
 
-SEED = 42
+SEED, FOLDS = 42, 5
 
 
 def subject_numbers(cohort: Cohort) -> np.ndarray:
@@ -28,9 +28,7 @@ def count_subjects(cohort: Cohort) -> int:
 def order_by_content(cohort: Cohort) -> np.ndarray:
     """The rows in an order that depends neither on the input's nor, copies aside, on the scans' names."""
     sums = [np.nansum(cohort.vectors[rows], axis=1, dtype=float) for rows in slices(len(cohort))]
-    return np.lexsort(
-        [np.array([site or "" for site in cohort.sites]), np.array(cohort.ids), np.concatenate(sums)]
-    )
+    return np.lexsort([[site or "" for site in cohort.sites], cohort.ids, np.concatenate(sums)])
 
 
 def order_by_id(cohort: Cohort) -> list[int]:
@@ -39,30 +37,29 @@ def order_by_id(cohort: Cohort) -> list[int]:
     return sorted(order_by_content(cohort), key=keys.__getitem__)
 
 
-def fold_numbers(cohort: Cohort, folds: int = 5, seed: int = SEED) -> np.ndarray:
+def fold_numbers(cohort: Cohort, seed: int = SEED) -> np.ndarray:
     """Each scan's fold: scikit-learn's shuffled StratifiedKFold over people, or KFold for a rare label."""
     from sklearn.model_selection import KFold, StratifiedKFold
 
     def divide(strata: np.ndarray) -> np.ndarray:
-        count, numbers = min(folds, len(strata)), np.empty(len(strata), int)
+        count, numbers = min(FOLDS, len(strata)), np.empty(len(strata), int)
         kind = StratifiedKFold if np.bincount(strata, minlength=2).min() >= count else KFold
-        for number, (_, held) in enumerate(
-            kind(count, shuffle=True, random_state=seed).split(strata, strata)
-        ):
+        splits = kind(count, shuffle=True, random_state=seed).split(strata, strata)
+        for number, (_, held) in enumerate(splits):
             numbers[held] = number
         return numbers
 
     return _by_subject(cohort, divide)
 
 
-def hold_out(cohort: Cohort, share: float, seed: int = SEED) -> tuple[Cohort, Cohort]:
+def hold_out(cohort: Cohort, share: float) -> tuple[Cohort, Cohort]:
     """The rest, and `share` of the subjects, as scikit-learn's stratified train_test_split picks them."""
     from sklearn.model_selection import train_test_split
 
     def divide(strata: np.ndarray) -> np.ndarray:
         rows, size = np.arange(len(strata)), max(2, int(np.ceil(share * len(strata))))
         stratify = strata if np.bincount(strata, minlength=2).min() >= 2 else None
-        return np.isin(rows, train_test_split(rows, test_size=size, stratify=stratify, random_state=seed)[1])
+        return np.isin(rows, train_test_split(rows, test_size=size, stratify=stratify, random_state=SEED)[1])
 
     held = _by_subject(cohort, divide)
     return cohort.take(~held), cohort.take(held)

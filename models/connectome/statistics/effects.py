@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cortexserve.atlas import Atlas, edge_parcels
 from models.connectome.covariates import terms_of, unknown
 from models.connectome.fitting.ridge import basis_of, residuals
 from models.connectome.fitting.sample import Sample, means
 from models.connectome.fitting.splits import slices
+from models.connectome.networks import group_pairs
 from models.connectome.qc.faults import without_flat_parcels
 from models.connectome.statistics.permutations import Shuffles, p_values
 
@@ -45,18 +45,9 @@ def find_effects(sample: Sample, covariates: Sequence[str], shuffles: Shuffles) 
     for people in slices(len(sample), 256):
         scans = (sample.person >= people.start) & (sample.person < people.stop)
         edges[people] = means(without_flat_parcels(vectors[scans]), sample.person[scans] - people.start)
-    pairs, pair_of_edge = network_pairs(sample.cohort.atlas)
+    pairs, pair_of_edge = group_pairs(sample.cohort.atlas.networks)
     blocks = np.vstack([means(edges[rows].T, pair_of_edge).T for rows in slices(len(edges), 256)])
     return Effects(_test(edges, sample, basis, shuffles), _test(blocks, sample, basis, shuffles), pairs)
-
-
-def network_pairs(atlas: Atlas) -> tuple[list[tuple[str, str]], np.ndarray]:
-    """The pairs of networks that some edge joins, and each edge's number among them."""
-    names = list(dict.fromkeys(atlas.networks))
-    numbers = np.array([names.index(network) for network in atlas.networks])
-    first, second = np.sort(numbers[np.array(edge_parcels(atlas.n_parcels))], axis=0)
-    codes, pair_of_edge = np.unique(first * len(names) + second, return_inverse=True)
-    return [(names[code // len(names)], names[code % len(names)]) for code in codes], pair_of_edge
 
 
 def _test(data: np.ndarray, sample: Sample, basis: np.ndarray, shuffles: Shuffles) -> dict[str, np.ndarray]:
@@ -64,7 +55,7 @@ def _test(data: np.ndarray, sample: Sample, basis: np.ndarray, shuffles: Shuffle
 
     seen, values = ~np.isnan(data), residuals(sample.values, basis)
     r, norm, spread, freedom = _correlate(data, seen, values, basis)
-    t = _t(r, freedom)
+    t = t_of(r, freedom)
     effect, deviation = r * norm / spread, norm * np.sqrt((1 - r**2) / freedom)
     margin = stats.t.ppf(0.975, freedom) * deviation / spread
     p, q, tested = 2 * stats.t.sf(np.abs(t), freedom), np.full(len(t), np.nan), ~np.isnan(t)
@@ -99,10 +90,8 @@ def _correlate(data: np.ndarray, seen: np.ndarray, values: np.ndarray, basis: np
             varies &= freedom >= FEWEST_FREEDOM and norms[0] > 1e-6 * np.linalg.norm(values)
             both /= np.maximum(norms, 1e-300)
             data[:, part] = both[:, 1:] * varies
-            figures = np.broadcast_arrays(
-                (both[:, 0] @ both[:, 1:]).clip(-1, 1), norms[1:], norms[0], freedom
-            )
-            found[:, part] = np.where(varies, figures, np.nan)
+            r = (both[:, 0] @ both[:, 1:]).clip(-1, 1)
+            found[:, part] = np.where(varies, np.broadcast_arrays(r, norms[1:], norms[0], freedom), np.nan)
     return found
 
 
@@ -113,10 +102,10 @@ def _largest_t(units: np.ndarray, seen: np.ndarray, freedom: np.ndarray, shuffle
     for columns in slices(units.shape[1], 1024):
         r, gappy = units[:, columns].T @ shuffled, ~seen[:, columns].all(axis=0)
         r[gappy] /= np.sqrt(seen[:, columns][:, gappy].T.astype(np.float32) @ squares + 1e-12)
-        t = _t(r, np.nan_to_num(freedom[columns, None]).astype(np.float32))
+        t = t_of(r, np.nan_to_num(freedom[columns, None]).astype(np.float32))
         largest = np.maximum(largest, np.abs(t).max(axis=0))
     return largest
 
 
-def _t(r: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+def t_of(r: np.ndarray, freedom: np.ndarray) -> np.ndarray:
     return r * np.sqrt(freedom / np.maximum(1 - r**2, 1e-12))

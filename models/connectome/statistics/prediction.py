@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from models.connectome.accuracy import score_report, within_sites
+from models.connectome.accuracy import finite, score_report, within_sites
 from models.connectome.covariates import MOTION, code, terms_of
 from models.connectome.fitting.ridge import basis_of, residuals
 from models.connectome.fitting.sample import Sample, site_lines
 from models.connectome.fitting.score import Score
+from models.connectome.statistics.effects import t_of
 from models.connectome.statistics.permutations import Shuffles, deal_folds, interval, p_values
 from models.connectome.target import find_column
 
@@ -20,6 +21,9 @@ ENOUGH_SCORED = 20_000
 NUISANCES = ("age", "sex", MOTION)
 STILL, RESTLESS = 0.1, 0.2  # mean FD in mm
 FEWEST_WITH_MOTION = 10
+
+# The scores that shuffled values (people, shuffles) would have got.
+Refit = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -86,21 +90,11 @@ def cross_validated(score: Score, repeats: np.ndarray, shuffles: Shuffles) -> Pr
 
     scores, levels = (found[:, 0].astype(float) for found in scores_of(sample.values[:, None]))
     logits = score.slope * scores + (score.bias if sample.target.groups else levels)
-    return _tested(sample, scores, logits, shuffles, lambda values: scores_of(values)[0])
+    return tested(sample, scores, logits, shuffles, lambda values: scores_of(values)[0])
 
 
-def of_fixed_model(sample: Sample, logits: np.ndarray, shuffles: Shuffles) -> Prediction:
-    """From each scan's output of a model that saw none of these people, so that nothing is refitted."""
-    scores = sample.mean(logits)
-    return _tested(sample, scores, scores, shuffles, lambda values: scores[:, None])
-
-
-def _tested(
-    sample: Sample,
-    scores: np.ndarray,
-    logits: np.ndarray,
-    shuffles: Shuffles,
-    scores_of: Callable[[np.ndarray], np.ndarray],
+def tested(
+    sample: Sample, scores: np.ndarray, logits: np.ndarray, shuffles: Shuffles, scores_of: Refit
 ) -> Prediction:
     measure = sample.target.measure
     value = float(within_sites(sample.values[:, None], scores[:, None], sample.sites, measure)[0])
@@ -117,9 +111,10 @@ def baselines(found: Prediction, covariates: list[str], seed: int) -> list[dict[
     sample, measure = found.sample, found.sample.target.measure
     cohort, everyone = sample.cohort, np.zeros(len(sample), int)
 
-    def measured(scores: np.ndarray, sites: np.ndarray) -> float | None:
-        value = within_sites(sample.values[:, None], scores, sites, measure).mean()
-        return None if np.isnan(value) else float(value)
+    def row(predictors: str, part: np.ndarray, whole: np.ndarray) -> dict[str, Any]:
+        within = finite(within_sites(sample.values[:, None], part, sample.sites, measure).mean())
+        pooled = finite(within_sites(sample.values[:, None], whole, everyone, measure).mean())
+        return {"predictors": predictors, "within_sites": within, "pooled": pooled}
 
     own = find_column(cohort, sample.target.name)
     names = [name for name in dict.fromkeys([*NUISANCES, *covariates]) if name != own]
@@ -130,15 +125,13 @@ def baselines(found: Prediction, covariates: list[str], seed: int) -> list[dict[
     sets += [[name for (name,) in sets]] * (len(sets) > 1)
     strata = sample.sites * 2 + (sample.values if sample.target.groups else 0)
     repeats = deal_folds(strata, FOLDS, repeats_for(len(sample)), seed)
-    pooled = measured(found.logits[:, None], everyone)
-    rows = [{"predictors": "connectome", "within_sites": found.value, "pooled": pooled}]
+    rows = [row("connectome", found.scores[:, None], found.logits[:, None])]
     for chosen in sets:
         columns = np.hstack([np.empty((len(sample), 0)), *(coded[name] for name in chosen if name != "site")])
         part, whole = _least_squares(sample.shares, columns, sample.values, repeats)
         if "site" not in chosen:
             whole = _least_squares(np.ones((len(sample), 1)), columns, sample.values, repeats)[1]
-        within, pooled = measured(part, sample.sites), measured(whole, everyone)
-        rows.append({"predictors": " + ".join(chosen), "within_sites": within, "pooled": pooled})
+        rows.append(row(" + ".join(chosen), part, whole))
     return rows
 
 
@@ -175,13 +168,11 @@ def motion_dependence(found: Prediction) -> dict[str, Any] | None:
     freedom, norms = known.sum() - basis.shape[1] - 1, np.linalg.norm(ranks, axis=0)
     if freedom < 3 or norms.min() < 1e-6:
         return None
-    r = float(ranks[:, 0] @ ranks[:, 1] / norms.prod())
-    p = float(2 * stats.t.sf(abs(r) * np.sqrt(freedom / max(1 - r**2, 1e-12)), freedom))
+    r = ranks[:, 0] @ ranks[:, 1] / norms.prod()
+    p = float(2 * stats.t.sf(abs(t_of(r, freedom)), freedom))
     controls = {}
     for name, moved in {"still": motion < STILL, "restless": motion > RESTLESS}.items():
         if sample.target.groups and (chosen := moved & (sample.values == 0)).any():
-            controls[name] = {
-                "people": int(chosen.sum()),
-                "as_case": float((found.logits[chosen] > 0).mean()),
-            }
-    return {"r": r, "p": p, "people": int(known.sum()), "controls": controls}
+            as_case = found.logits[chosen] > 0
+            controls[name] = {"people": len(as_case), "as_case": float(as_case.mean())}
+    return {"r": float(r), "p": p, "people": int(known.sum()), "controls": controls}
