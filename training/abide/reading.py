@@ -7,9 +7,8 @@ from cortexserve.cohort import Cohort, Files, read_cohort
 from cortexserve.connectomes.options import reading_options
 from cortexserve.errors import InputError
 from cortexserve.wire.flags import headline, withholding_flag
-from models.connectome.analysis.planning import plan
 from models.connectome.analysis.selection import read_exclusions
-from models.connectome.analysis.study import Options
+from models.connectome.analysis.study import Options, plan
 from models.connectome.covariates import choose_covariates
 from models.connectome.fitting.splits import order_by_id
 from models.connectome.qc.faults import screened_flags
@@ -33,22 +32,16 @@ def read_study(options: Namespace) -> tuple[Cohort, Target, list[str]]:
         if step["left_out"]:
             warn("%s: %d of %d scans do not train the score.", step["step"], step["left_out"], len(cohort))
     if study.unmatched:
-        warn("Entries of the exclusion list that match no scan: %s", ", ".join(study.unmatched[:20]))
+        warn("Entries of the exclusion list that match no scan: %s", ", ".join(study.unmatched[:MOST_NAMED]))
     if study.sample.support() < FEWEST_PER_LABEL:
         if options.target or options.groups:
             raise InputError(f"Too few people differ in {target.name} to train on it.", "too_few_subjects")
         for offer in offered_targets(cohort)[:1]:
-            warn(
-                "The model gets no score. For one, add --target %s --groups %s %s",
-                offer.name,
-                *offer.groups or (),
-            )
+            groups = " ".join(offer.groups or ())
+            warn("The model gets no score. For one, add --target %s --groups %s", offer.name, groups)
     kept = set(study.rows)
-    return (
-        target.labelled(cohort.take([row for row in order_by_id(cohort) if row in kept])),
-        target,
-        covariates,
-    )
+    rows = [row for row in order_by_id(cohort) if row in kept]
+    return target.labelled(cohort.take(rows)), target, covariates
 
 
 def _without_broken(cohort: Cohort) -> Cohort:

@@ -15,6 +15,7 @@ from models.connectome.statistics.prediction import FOLDS, repeats_for
 from models.connectome.tangent.space import SHRINKAGE
 
 LIBRARIES = ("numpy", "scipy", "torch", "nilearn")
+OUTCOMES = {"auc": "the AUC over pairs of people from one site", "r": "Pearson's r about each site's means"}
 REFERENCES = {
     "Arsigny et al., 2006": "Log-Euclidean metrics for fast and simple calculus on diffusion tensors. "
     "Magnetic Resonance in Medicine 56, 411–421.",
@@ -40,9 +41,8 @@ def in_short(study: Study) -> str:
         return f"tangent was fitted on this cohort in {FOLDS} folds: each scan is judged by fits on others."
     if model.reference:
         return f"The {model.name} model {model.fingerprint[:12]} was used as it is."
-    return f"The built-in {model.name} model was used. It names faults, but gives no prediction and no z." + (
-        f" A fit needs {FEWEST_SUBJECTS} different people." * (study.options.offsets != "none")
-    )
+    line = f"The built-in {model.name} model was used. It names faults, but gives no prediction and no z."
+    return line + f" A fit needs {FEWEST_SUBJECTS} different people." * (study.options.offsets != "none")
 
 
 def in_full(study: Study) -> dict[str, Any]:
@@ -57,12 +57,10 @@ def in_full(study: Study) -> dict[str, Any]:
 
 def _data(study: Study) -> list[str]:
     atlas, steps, options = study.sample.cohort.atlas, study.flow.steps, study.options
-    name = (
-        "the Schaefer atlas (Schaefer et al., 2018)" if atlas.name == SCHAEFER else f"the atlas {atlas.name}"
-    )
+    name = "Schaefer atlas (Schaefer et al., 2018)" if atlas.name == SCHAEFER else f"atlas {atlas.name}"
     lost = "; ".join(f"{step['left_out']:,}, “{step['step']}”" for step in steps if step["left_out"])
     parts = [
-        f"Connectomes were Fisher z between the {atlas.n_parcels} parcels of {name}. Of "
+        f"Connectomes were Fisher z between the {atlas.n_parcels} parcels of the {name}. Of "
         f"{steps[0]['scans']:,} scans, {steps[-1]['scans']:,} of {steps[-1]['people']:,} people remained"
         + (f" (left out: {lost})." if lost else ".")
     ]
@@ -103,16 +101,11 @@ def _prediction(study: Study) -> list[str]:
             else "Scores were scaled by each site's spread in the training set. Predictions are the site's "
             "training mean plus the score times one slope, fitted to everyone's leave-one-out scores.",
         ]
-    measure = (
-        "the AUC over pairs of people from one site"
-        if target.groups
-        else "Pearson's r about each site's means"
-    )
     return [
         *parts,
-        f"The outcome was {measure}. Its one-sided p and 95% interval came from {options.permutations:,} "
-        f"permutations of people within sites{', each refitting every fold' * fitted} (Ojala and Garriga, "
-        "2010).",
+        f"The outcome was {OUTCOMES[target.measure]}. Its one-sided p and 95% interval came from "
+        f"{options.permutations:,} permutations of people within sites"
+        f"{', each refitting every fold' * fitted} (Ojala and Garriga, 2010).",
     ]
 
 

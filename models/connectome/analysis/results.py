@@ -46,10 +46,9 @@ class Results:
         tables = {name: pd.DataFrame(columns(study)) for name, columns in TABLES.items()}
         coordinates = study.spread(study.clusters.coordinates) if study.clusters else None
         harmonised = study.files.cohort.take(np.sort(study.rows))
-        sites = {
-            name: {"offset": site["offset"][0]} for name, site in {**study.model.sites, **study.sites}.items()
-        }
-        remove_offsets(harmonised.vectors, harmonised.sites, sites)
+        sites = {**study.model.sites, **study.sites}
+        of_edges = {name: {"offset": site["offset"][0]} for name, site in sites.items()}
+        remove_offsets(harmonised.vectors, harmonised.sites, of_edges)
         return cls(_summary(study), tables, study.model, study.files.cohort, harmonised, coordinates)
 
     def harmonised_edges(self) -> "DataFrame":
@@ -57,18 +56,14 @@ class Results:
         import pandas as pd
 
         atlas = self.model.atlas
-        pairs = pd.MultiIndex.from_arrays(
-            [np.array(atlas.parcels)[end] for end in edge_parcels(atlas.n_parcels)]
-        )
+        pairs = pd.MultiIndex.from_arrays(np.take(atlas.parcels, edge_parcels(atlas.n_parcels)))
         return pd.DataFrame(self.harmonised.vectors, pd.Index(self.harmonised.ids, name="id"), pairs)
 
 
 def _summary(study: Study) -> dict[str, Any]:
     files, cohort, sample, found = study.files, study.files.cohort, study.sample, study.prediction
     flags = Counter(flag for one in study.assessments for flag in one.flags if flag != "unknown_site")
-    explanation = study.explanation and _fields(
-        study.explanation, ["attributions", "importances", "directions"]
-    )
+    explanation = _fields(study.explanation, without=["attributions", "importances", "directions"])
     for edge in explanation["edges"] if explanation else ():
         edge["attribution"] = edge["direction"] * edge["importance"]
     summary: dict[str, Any] = {
@@ -79,9 +74,7 @@ def _summary(study: Study) -> dict[str, Any]:
         "fitted": study.folds is not None,
         "atlas": sample.cohort.atlas.name,
         "target": sample.target.describe() if len(sample) or study.model.scored else None,
-        "targets_offered": [target.describe() for target in offered_targets(cohort)]
-        if not len(sample)
-        else [],
+        "targets_offered": [] if len(sample) else [target.describe() for target in offered_targets(cohort)],
         "options": asdict(study.options),
         "result": found and found.result(),
         "baselines": study.baselines,
@@ -96,9 +89,9 @@ def _summary(study: Study) -> dict[str, Any]:
         "flags": {flag: flags[flag] for flag in by_severity(flags)},
         "site_findings": [asdict(finding) for finding in study.findings],
         "duplicates": sorted([cohort.ids[row] for row in group] for group in study.duplicates),
-        "motion": study.motion and _fields(study.motion, without=["correlations"]),
+        "motion": _fields(study.motion, without=["correlations"]),
         "accuracy": study.accuracy,
-        "clusters": study.clusters and _fields(study.clusters, ["labels", "coordinates"]),
+        "clusters": _fields(study.clusters, without=["labels", "coordinates"]),
         "explanation": explanation,
         "input": describe_mismatches(files),
         "columns": files.columns,
@@ -120,5 +113,5 @@ def _passing(tests: dict[str, np.ndarray]) -> dict[str, int]:
     return {name: int(mask.sum()) for name, mask in passed.items()}
 
 
-def _fields(source: object, without: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name, value in vars(source).items() if name not in without}
+def _fields(found: Any, without: Sequence[str]) -> dict[str, Any] | None:
+    return found and {name: value for name, value in vars(found).items() if name not in without}

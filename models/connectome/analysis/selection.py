@@ -80,9 +80,8 @@ def read_exclusions(source: "str | Path | DataFrame | Iterable[str | Listed]") -
     listed = []
     for cells in rows[0 if start is None else start + 1 :]:
         # The tables put a ' before text that a spreadsheet would run.
-        given = dict(
-            reversed([(n, c.strip().removeprefix("'")) for n, c in zip(header, cells, strict=False)])
-        )
+        values = [cell.strip().removeprefix("'") for cell in cells]
+        given = dict(reversed(list(zip(header, values, strict=False))))
         given = {name: cell for name, cell in given.items() if cell.lower() not in {*MISSING, "none"}}
         if "id" in given:
             listed.append(Listed(*(given.get(name, "") for name in Listed._fields)))

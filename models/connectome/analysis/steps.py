@@ -8,11 +8,9 @@ import numpy as np
 
 from cortexserve.cohort import Cohort, Files
 from cortexserve.errors import InputError
-from models.connectome.analysis.applying import apply_model
-from models.connectome.analysis.planning import plan, target_for
 from models.connectome.analysis.results import Results
 from models.connectome.analysis.selection import Listed, read_exclusions
-from models.connectome.analysis.study import Options, Study
+from models.connectome.analysis.study import Options, Study, plan
 from models.connectome.base import Arrays, ConnectomeModel
 from models.connectome.clusters import FEWEST_SUBJECTS as FEWEST_TO_CLUSTER
 from models.connectome.clusters import covariates as cluster_variables
@@ -20,16 +18,18 @@ from models.connectome.clusters import find_clusters
 from models.connectome.covariates import choose_covariates, terms_of
 from models.connectome.explain import explain
 from models.connectome.findings import motion_effect, site_findings
-from models.connectome.fitting.offsets import OFFSETS, check_offsets
-from models.connectome.fitting.sample import person_numbers
-from models.connectome.fitting.splits import count_subjects
+from models.connectome.fitting.offsets import OFFSETS, check_offsets, site_rows
+from models.connectome.fitting.sample import Sample, person_numbers
+from models.connectome.fitting.splits import count_subjects, slices
 from models.connectome.loading import load_connectome_model
 from models.connectome.out_of_fold import FEWEST_SUBJECTS, Progress, can_predict, fit_and_assess
 from models.connectome.qc import NO_TARGET, assess
+from models.connectome.sites import estimate_site, has_one_diagnosis
 from models.connectome.statistics import permutations as shuffling
 from models.connectome.statistics.effects import find_effects
-from models.connectome.statistics.prediction import baselines
+from models.connectome.statistics.prediction import baselines, tested
 from models.connectome.tangent.fit import Settings
+from models.connectome.target import Target, choose_target, same_target
 
 TOP_EDGES = 20
 
@@ -64,7 +64,7 @@ def analyse(
         raise InputError(f"permutations must be from {shuffling.FEWEST} to {shuffling.MOST:,}.")
     if isinstance(model, str | Path):
         model = load_connectome_model(model, device)
-    chosen = target_for(files.cohort, model, target, groups)
+    chosen = _target_for(files.cohort, model, target, groups)
     names = choose_covariates(files.cohort, chosen, covariates)
     options = Options(names, offsets or ("none" if model else "all"), max_fd, permutations, seed)
     progress("Checking the cohort", 0, 1)
@@ -72,7 +72,7 @@ def analyse(
     study = plan(files, model, chosen, options, covariates or (), listed)
 
     if model:
-        apply_model(study, sites or {}, progress)
+        _apply(study, sites or {}, progress)
     elif count_subjects(study.sample.cohort) >= FEWEST_SUBJECTS:
         _fit(study, progress)
     else:
@@ -80,6 +80,22 @@ def analyse(
     _check(study, progress)
     _test(study, progress)
     return Results.of(study)
+
+
+def _target_for(
+    cohort: Cohort, model: ConnectomeModel | None, name: str | None, groups: Sequence[str] | None
+) -> Target:
+    if model is None or not model.scored:
+        return choose_target(cohort, name, groups)
+    if name is None and groups is None:
+        return model.target
+    if not same_target(chosen := choose_target(cohort, name, groups), model.target):
+        raise InputError(
+            f"This model predicts {model.target.title}, not {chosen.title}. Fit one on this cohort: leave "
+            "the checkpoint out, or over HTTP set fit=true.",
+            "bad_target",
+        )
+    return chosen
 
 
 def _fit(study: Study, progress: Progress) -> None:
@@ -97,6 +113,74 @@ def _fit(study: Study, progress: Progress) -> None:
                 if study.prediction
                 else "no_target: No target could be predicted in this cohort."
             )
+
+
+def _apply(study: Study, sites: Mapping[str, Arrays], progress: Progress) -> None:
+    """Use a model that was fitted elsewhere."""
+    cohort, model, options, flow = study.files.cohort, study.model, study.options, study.flow
+    study.sites = {**sites, **_new_sites(study, {**model.sites, **sites})}
+    for rows in slices(len(cohort)):
+        progress("Assessing scans", len(study.assessments), len(cohort))
+        study.assessments += assess(model, cohort.take(rows), study.sites)
+    if not model.scored or not len(study.sample) or options.offsets == "controls":
+        return
+    seen = np.array([one.trained_on for one in study.assessments], float)
+    unsure = np.isnan(seen) & flow.kept
+    # Another scan of someone whom the model knows is no fair test either.
+    flow.leave_out(np.isin(flow.people, flow.people[seen == 1]), "The model was trained on this person")
+    flow.leave_out(np.isnan(study.numbers("prediction")), "Prediction withheld")
+    flow.leave_out(unsure, "The model may have been trained on this scan")
+    flow.count("In the accuracy")
+    if unsure.any():
+        study.notes.append(
+            "This checkpoint cannot recognise its training scans, so the accuracy leaves out every scan that "
+            "is not of a new site. Train it again to have them counted."
+        )
+    if len(sample := Sample.of(study.sample.cohort, study.sample.target, flow.kept[study.rows])):
+        shuffles = shuffling.Shuffles(sample.sites, options.permutations, options.seed)
+        scores = sample.mean(study.numbers("logit")[study.rows])
+        study.prediction = tested(sample, scores, scores, shuffles, lambda values: scores[:, None])
+
+
+def _new_sites(study: Study, known: Mapping[str, Arrays]) -> dict[str, Arrays]:
+    cohort, model, offsets = study.sample.cohort, study.model, study.options.offsets
+    check_offsets(cohort, offsets)
+    new = {name: rows for name, rows in site_rows(cohort.sites).items() if name not in known}
+    if new and offsets == "none":
+        study.notes.append(
+            f"The model has no offset for {len(new)} of the sites, so none was removed there. To estimate "
+            "them from this cohort, set offsets to all or controls."
+        )
+    if not new or offsets == "none":
+        return {}
+    estimated = {name: site for name in new if (site := _site(model, cohort.take(new[name]), offsets))}
+    study.notes.append(
+        f"Offsets for {len(estimated)} of {len(new)} new sites were estimated from their own "
+        + ("controls. That uses diagnoses, so no accuracy is given." if offsets == "controls" else "scans.")
+        + " The others have too few subjects." * (len(estimated) < len(new))
+    )
+    if estimated and model.scored and not model.target.groups:
+        study.notes.append(
+            f"An offset moves a new site's mean {model.target.name} to the training mean, so compare "
+            "predictions only within a site."
+        )
+    return estimated
+
+
+def _site(model: ConnectomeModel, cohort: Cohort, offsets: str) -> Arrays | None:
+    if offsets == "all" and has_one_diagnosis(cohort):
+        raise InputError(
+            "All subjects of a new site have one diagnosis, so removing their mean would remove it too. Use",
+            "sites_confounded",
+            option="offsets",
+            value=["controls", "none"],
+        )
+    try:
+        return estimate_site(model, cohort, cohort.labels == 0 if offsets == "controls" else None)
+    except InputError as error:
+        if error.code != "too_few_subjects":
+            raise
+        return None
 
 
 def _check(study: Study, progress: Progress) -> None:

@@ -19,12 +19,10 @@ Columns = dict[str, Any]
 
 def _subjects(study: Study) -> Columns:
     cohort, own, target, found = study.files.cohort, study.own, study.sample.target, study.prediction
-    originals = {row: group[row == group[0]] for group in study.duplicates for row in group}
-    known, column = columns(cohort), find_column(cohort, target.name)
-    names = {
-        number: name for name, number in sorted(zip(cohort.people, study.flow.people, strict=True))[::-1]
-    }
-    scores = np.nan if found is None else np.append(found.scores, np.nan)[found.sample.person]
+    originals = {row: cohort.ids[group[row == group[0]]] for group in study.duplicates for row in group}
+    column = find_column(cohort, target.name)
+    # Of a person's names, the first in order.
+    names = dict(sorted(zip(study.flow.people, cohort.people, strict=True), reverse=True))
     return {
         "id": cohort.ids,
         "session": [word or None for word in sessions_of(cohort)],
@@ -32,11 +30,11 @@ def _subjects(study: Study) -> Columns:
         "site": cohort.sites,
         "diagnosis": [{1: "ASD", 0: "control"}.get(label) for label in cohort.labels],
         "target": target.name if len(study.sample) or study.model.scored else None,
-        "observed": _observed(study, known[column]) if column else None,
+        "observed": _observed(study, columns(cohort)[column]) if column else None,
         "prediction": study.numbers("prediction"),
         "withheld": [one.withheld for one in own],
         "asd_score": study.numbers("asd_score"),
-        "score": np.nan if found is None else study.spread(np.asarray(scores)),
+        "score": study.spread(np.append(found.scores, np.nan)[found.sample.person]) if found else np.nan,
         "left_out": [study.flow.reasons.get(row) for row in range(len(cohort))],
         "fold": np.nan if study.folds is None else np.where(study.folds < 0, np.nan, study.folds + 1),
         "cluster": study.spread(study.clusters.labels + 1) if study.clusters else np.nan,
@@ -47,9 +45,7 @@ def _subjects(study: Study) -> Columns:
             for whole, one in zip(study.assessments, own, strict=True)
         ],
         "faulty_parcels": [[name for names in one.faulty_parcels.values() for name in names] for one in own],
-        "duplicate_of": [
-            cohort.ids[originals[row]] if row in originals else None for row in range(len(cohort))
-        ],
+        "duplicate_of": [originals.get(row) for row in range(len(cohort))],
         **{name: study.numbers(name) for name in ("reconstruction_mse", "z", "review_score")},
         "worst_parcels": [[worst["parcel"] for worst in one.worst_parcels] for one in own],
         "n_timepoints": cohort.n_timepoints,
@@ -75,17 +71,14 @@ def _exclude(study: Study) -> Columns:
     cohort, firsts = study.files.cohort, {group[0] for group in study.duplicates}
     reasons = {}
     for row, one in enumerate(study.own):
-        flags = [
-            f for f in one.flags if FLAGS[f].severity != "note" and (f != "duplicate" or row not in firsts)
-        ]
-        if flags or row in study.excluded:
-            reasons[row] = (
-                study.excluded.get(row) if one.usable and row in study.excluded else " ".join(flags)
-            )
-    sessions, rows = (
-        sessions_of(cohort),
-        sorted(reasons, key=lambda row: (row not in study.excluded, cohort.ids[row])),
-    )
+        faults = [flag for flag in one.flags if FLAGS[flag].severity != "note"]
+        faults = [flag for flag in faults if flag != "duplicate" or row not in firsts]
+        if one.usable and row in study.excluded:
+            reasons[row] = study.excluded[row]
+        elif faults or row in study.excluded:
+            reasons[row] = " ".join(faults)
+    sessions = sessions_of(cohort)
+    rows = sorted(reasons, key=lambda row: (row not in study.excluded, cohort.ids[row]))
     return {
         "id": [cohort.ids[row] for row in rows],
         "session": [sessions[row] or None for row in rows],
@@ -100,25 +93,20 @@ def _embeddings(study: Study) -> Columns:
     return {"id": study.files.cohort.ids} | {f"e{number}": axis for number, axis in enumerate(axes, 1)}
 
 
-def _sites(study: Study) -> Columns:
+def _sites(study: Study) -> list[dict[str, Any]]:
     cohort, target, people = study.files.cohort, study.sample.target, study.flow.people
-    groups, values = site_rows([site or "" for site in cohort.sites]), target.values(cohort)
-    analysed = study.spread(study.sample.person >= 0) == 1
+    values, analysed = target.values(cohort), study.spread(study.sample.person >= 0) == 1
     counted = {"asd": cohort.labels == 1} if target == AUTISM else {}
     counted |= {"cases": values == 1, "controls": values == 0} if target.groups else {}
     counted |= {"flagged": study.flagged, "analysed": analysed if len(study.sample) else study.flow.kept}
     measured = {} if target.groups else {"target": values}
     measured |= {"z": study.numbers("z"), "timepoints": cohort.n_timepoints, "fd": cohort.mean_fd}
-    return {
-        "site": [name or None for name in groups],
-        "scans": [len(rows) for rows in groups.values()],
-        "people": [len(set(people[rows])) for rows in groups.values()],
-        **{name: [mask[rows].sum() for rows in groups.values()] for name, mask in counted.items()},
-        **{
-            f"median_{name}": [_median(values[rows]) for rows in groups.values()]
-            for name, values in measured.items()
-        },
-    }
+    return [
+        {"site": site or None, "scans": len(rows), "people": len(set(people[rows]))}
+        | {name: mask[rows].sum() for name, mask in counted.items()}
+        | {f"median_{name}": _median(column[rows]) for name, column in measured.items()}
+        for site, rows in site_rows([site or "" for site in cohort.sites]).items()
+    ]
 
 
 def _accuracy(study: Study) -> Columns:
@@ -143,9 +131,8 @@ def _edges(study: Study) -> Columns:
     """All edges, if there is anything to give for them: the most important first, or else the clearest."""
     atlas, found, motion, effects = study.sample.cohort.atlas, study.explanation, study.motion, study.effects
     ranking = found.importances if found else np.abs(effects.edges["t"]) if effects else None
-    edges = (
-        np.arange(atlas.n_edges if motion else 0) if ranking is None else np.argsort(-ranking, kind="stable")
-    )
+    unranked = np.arange(atlas.n_edges if motion else 0)
+    edges = unranked if ranking is None else np.argsort(-ranking, kind="stable")
     ends = {end: parcels[edges] for end, parcels in enumerate(edge_parcels(atlas.n_parcels), 1)}
     return {
         "edge": edges,
@@ -161,12 +148,9 @@ def _edges(study: Study) -> Columns:
 def _networks(study: Study) -> Columns:
     effects = study.effects
     rows = np.argsort(effects.networks["p"], kind="stable") if effects else np.empty(0, int)
-    pairs = np.reshape(effects.pairs if effects else [], (-1, 2))[rows]
-    return {
-        "network_1": pairs[:, 0],
-        "network_2": pairs[:, 1],
-        **_effects(study, effects.networks if effects else None, rows),
-    }
+    first, second = np.reshape(effects.pairs if effects else [], (-1, 2))[rows].T
+    figures = _effects(study, effects.networks if effects else None, rows)
+    return {"network_1": first, "network_2": second, **figures}
 
 
 def _effects(study: Study, found: Mapping[str, np.ndarray] | None, rows: np.ndarray) -> Columns:
@@ -202,7 +186,7 @@ def _median(values: np.ndarray) -> float:
     return float(np.median(known)) if len(known) else np.nan
 
 
-TABLES: dict[str, Callable[[Study], Columns]] = {
+TABLES: dict[str, Callable[[Study], Columns | list[dict[str, Any]]]] = {
     "subjects": _subjects,
     "flow": lambda study: _columns(study.flow.steps, "step", "left_out", "scans", "people"),
     "exclude": _exclude,

@@ -34,10 +34,8 @@ def findings(study: Study, summary: Summary) -> list[str]:
     if study.clusters:
         lines.append(study.clusters.finding)
     counts = ", ".join(f"{flag} {count:,}" for flag, count in summary["flags"].items())
-    return [
-        *lines,
-        f"Flagged scans: {summary['flagged']:,} of {summary['scans']:,}{f' ({counts})' * bool(counts)}.",
-    ]
+    flagged = f"Flagged scans: {summary['flagged']:,} of {summary['scans']:,}"
+    return [*lines, f"{flagged} ({counts})." if counts else f"{flagged}."]
 
 
 def _headline(study: Study, summary: Summary) -> list[str]:
@@ -47,11 +45,8 @@ def _headline(study: Study, summary: Summary) -> list[str]:
     target, measure, (low, high) = study.sample.target, MEASURES[result["measure"]], result["interval"]
     claim = "tell {} from {}".format(*target.groups) if target.groups else f"predict {target.name}"
     verdict = f"The connectomes {claim} better than chance"
-    verdict = (
-        verdict
-        if result["p"] < 0.05
-        else f"There is no clear sign that the connectomes {claim} beyond chance"
-    )
+    if result["p"] >= 0.05:
+        verdict = f"There is no clear sign that the connectomes {claim} beyond chance"
     lines = [
         f"{verdict}: {measure} {result['value']:.2f} within sites (95% interval {low:.2f} to {high:.2f}, "
         f"p = {result['p']:.2g}, {result['people']:,} people). Chance is {result['chance']:g}."
@@ -104,6 +99,7 @@ def _follows_motion(found: Summary) -> bool:
 
 def advice(study: Study, summary: Summary) -> list[str]:
     cohort, result, target, lines = study.files.cohort, summary["result"], study.sample.target, []
+    phenotype = cohort.phenotype
     for offer in summary["targets_offered"][:MOST_OFFERED]:
         column, case, control = (_quoted(word) for word in (offer["name"], *offer["groups"]))
         lines.append(
@@ -111,9 +107,7 @@ def advice(study: Study, summary: Summary) -> list[str]:
             f"--groups {case} {control}{' and no checkpoint' * study.model.scored}."
         )
     if not summary["target"] and not lines:
-        numbers = [
-            name for name, column in cohort.phenotype.items() if is_numeric(column) and name != "session"
-        ]
+        numbers = [name for name, column in phenotype.items() if is_numeric(column) and name != "session"]
         lines.append(
             "Nothing was predicted or tested. Give a phenotype table, and name one of its columns with "
             "--target" + (f", such as {_quoted(numbers[0])}." if numbers else ".")
@@ -143,7 +137,7 @@ def advice(study: Study, summary: Summary) -> list[str]:
     rivals = [
         row["predictors"]
         for row in summary["baselines"][1:]
-        if row["predictors"] in set(cohort.phenotype) - set(study.options.covariates)
+        if row["predictors"] in set(phenotype) - set(study.options.covariates)
         and abs(row["within_sites"] - result["chance"]) > (result["interval"][1] - result["interval"][0]) / 2
     ]
     if rivals:
@@ -168,14 +162,10 @@ def notes(study: Study, summary: Summary) -> list[str]:
             "of that: pooled figures may only tell the scanners apart, and offsets from all subjects take "
             "part of the effect out of the predictions and the harmonised edges."
         )
-    if (
-        (len(sample) or target != AUTISM)
-        and not summary["result"]
-        and not (study.notes and study.model.scored)
-    ):
+    asked, explained = len(sample) or target != AUTISM, study.notes and study.model.scored
+    if asked and not summary["result"] and not explained and sample.support(within_sites=True) < FOLDS:
         needed = f"{FOLDS} people in each group" if target.groups else f"{2 * FOLDS} people"
-        if sample.support(within_sites=True) < FOLDS:
-            lines.append(f"{target.title} was not tested: that needs {needed} at sites where it varies.")
+        lines.append(f"{target.title} was not tested: that needs {needed} at sites where it varies.")
     if (result := summary["result"]) and study.prediction:
         tested = study.prediction.sample
         if result["people"] < FEW_PEOPLE or tested.support(within_sites=True) < FEW_IN_GROUP:
