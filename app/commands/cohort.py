@@ -2,19 +2,14 @@
 
 import json
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cortexserve.commandline import Parser, between, progress_bar
 from cortexserve.connectomes.options import add_reading_options, reading_options
 from cortexserve.errors import InputError
-from cortexserve.files import replacing
-
-if TYPE_CHECKING:
-    from models.connectome import Results
 
 MOST_LISTED = 20
 
@@ -44,7 +39,7 @@ def add_options(parser: Parser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from app.report.outputs import EXCLUDE, MODEL, NAMES, REPORT
+    from app.report.outputs import EXCLUDE, MODEL, NAMES, REPORT, replace_outputs
     from cortexserve.cohort import read_files
     from models.connectome import analyse, load_connectome_model
     from models.connectome.analysis.selection import read_exclusions
@@ -82,9 +77,10 @@ def run(options: Namespace) -> None:
         results = analyse(inputs, model, exclude=listed, progress=progress, **settings)
         progress("Writing", 0, 1)
         _check_outputs(outputs, [], overwrite)  # Another run may have finished meanwhile.
-        _write(out, outputs, results)
-    found = results.summary | {"report": str(out / REPORT)}
-    print(json.dumps(found, indent=2) if options.json else "\n".join(map(_printable, _describe(found))))
+        summary = results.summary
+        summary["report"] = str(out / REPORT)
+        replace_outputs(out, outputs, results)
+    print(json.dumps(summary, indent=2) if options.json else "\n".join(map(_printable, _describe(summary))))
 
 
 def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
@@ -97,21 +93,6 @@ def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: b
             raise InputError(f"The input {path} has the name of an output. Choose another --out.")
     if existing and not overwrite:
         raise InputError(f"{existing[0]} exists. Choose another --out, or replace it with --overwrite.")
-
-
-def _write(out: Path, outputs: Sequence[Path], results: "Results") -> None:
-    """No file is moved into place until all are written, so a failure leaves earlier results whole."""
-    from app.report.outputs import REPORT, write_outputs
-
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
-        write_outputs(Path(scratch), results, report=str(out / REPORT))
-        for path in outputs:
-            if (written := scratch / path.relative_to(out)).exists():
-                with replacing(path) as place:
-                    written.replace(place)
-            else:  # An earlier run's model does not belong to these results.
-                path.unlink(missing_ok=True)
 
 
 def _describe(found: dict[str, Any]) -> list[str]:

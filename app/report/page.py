@@ -25,18 +25,14 @@ Row = dict[str, Any]
 
 def render_report(results: Results) -> str:
     cohort, summary, atlas = results.cohort, results.summary, results.model.atlas
-    described, subjects = summary["target"], _rows(results.tables["subjects"])
-    target = (
-        Target(described["name"], described["groups"] and tuple(described["groups"])) if described else AUTISM
-    )
+    described, subjects = summary["target"] or AUTISM.describe(), _rows(results.tables["subjects"])
+    target = Target(described["name"], described["groups"] and tuple(described["groups"]))
     worst_first = sorted(range(len(cohort)), key=lambda row: -(subjects[row]["review_score"] or 0))
     flagged = [row for row in worst_first if _has_own_fault(subjects[row])]
     others = [row for row in worst_first if not _has_own_fault(subjects[row])]
     sizes = Counter(atlas.networks)
     order = np.argsort([list(sizes).index(network) for network in atlas.networks], kind="stable")
-    bands = [
-        (name, size, colour) for (name, size), colour in zip(sizes.items(), figures.COLOURS, strict=False)
-    ]
+    bands = list(zip(sizes, sizes.values(), figures.COLOURS, strict=False))
 
     def cards(rows: list[int]) -> list[Row]:
         return [subjects[row] | {"matrix": figures.matrix(cohort.vectors[row], order)} for row in rows]
@@ -49,6 +45,7 @@ def render_report(results: Results) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "p": _p}
+    top_edges = results.tables["edges"].dropna(subset="attribution").head(MOST_EDGES)
     files, sound = results.tables["files"], results.harmonised if len(results.harmonised) else cohort
     return environment.get_template("report.html").render(
         summary=summary,
@@ -75,7 +72,8 @@ def render_report(results: Results) -> str:
         qc_plots=_qc_plots(subjects),
         embedding_plots=_embedding_plots(results, subjects, target),
         prediction_plots=_prediction_plots(results, target),
-        **_attributions(results),
+        top_edges=_rows(top_edges),
+        brain=_brain(results, top_edges, "attribution"),
         **(_effects(results, order) if summary["effects"] else {}),
     )
 
@@ -112,10 +110,8 @@ def _qc_plots(subjects: list[Row]) -> dict[str, Plot]:
 def _embedding_plots(results: Results, subjects: list[Row], target: Target) -> dict[str, Plot]:
     if results.coordinates is None:
         return {}
-    kept, names = (
-        np.flatnonzero(~np.isnan(results.coordinates[:, 0])),
-        ("First principal axis", "Second principal axis"),
-    )
+    kept = np.flatnonzero(~np.isnan(results.coordinates[:, 0]))
+    names = "First principal axis", "Second principal axis"
     shown = [subjects[row] for row in kept]
     groupings: dict[str, tuple[list[str | None], dict[str, str] | None]] = {
         "By site": ([row["site"] for row in shown], None),
@@ -143,10 +139,8 @@ def _prediction_plots(results: Results, target: Target) -> dict[str, tuple[Plot,
     people = scans[scans["score"].notna()].groupby("person").agg(how)
     observed, predicted = people["observed"].to_numpy(), people["prediction"].to_numpy()
     if result:
-        name = f"{MEASURES[target.measure]} within sites"
-        picture = figures.permutations(
-            results.tables["permutations"]["value"].to_numpy(), result["value"], name
-        )
+        null = results.tables["permutations"]["value"].to_numpy()
+        picture = figures.permutations(null, result["value"], f"{MEASURES[target.measure]} within sites")
         plots["The permutation distribution"] = picture, "p is the share of shuffles that reach the red line."
     if not target.groups:
         points, sites = np.column_stack([observed, predicted]), [row["site"] for row in _rows(people)]
@@ -157,11 +151,6 @@ def _prediction_plots(results: Results, target: Target) -> dict[str, tuple[Plot,
         plots["The ROC curve"] = picture, "Over all people. The dashed line is chance."
     picture = figures.histogram(predicted, list(observed), "Predicted probability", _colours(target))
     return plots | {"The predictions": (picture, f"The probability of {target.groups[0]}.")}
-
-
-def _attributions(results: Results) -> Row:
-    top = results.tables["edges"].dropna(subset="attribution").head(MOST_EDGES)
-    return {"top_edges": _rows(top), "brain": _brain(results, top, "attribution")}
 
 
 def _effects(results: Results, order: np.ndarray) -> Row:
@@ -184,11 +173,10 @@ def _effects(results: Results, order: np.ndarray) -> Row:
 
 
 def _brain(results: Results, edges: pd.DataFrame, signed: str) -> str | None:
-    if edges.empty or results.model.atlas.centroids is None:
+    atlas, signs = results.model.atlas, np.sign(edges[signed].to_numpy())
+    if edges.empty or atlas.centroids is None:
         return None
-    return figures.glass_brain(
-        results.model.atlas, edges["edge"].to_numpy(), np.sign(edges[signed].to_numpy())
-    )
+    return figures.glass_brain(atlas, edges["edge"].to_numpy(), signs)
 
 
 def _p(value: float | None) -> str:

@@ -16,7 +16,7 @@ from matplotlib.image import imread
 from sklearn.metrics import roc_auc_score
 
 from app.cli import dispatch
-from app.report import outputs, tsv
+from app.report import outputs
 from cortexserve import commandline
 from cortexserve.atlas import schaefer100
 from cortexserve.cohort import read_files, write_cohort
@@ -104,7 +104,7 @@ def test_what_was_left_out_is_listed_everywhere(study):
     assert problems.name.tolist() == [str(folder / "damaged.npy"), "sub-9999"]
     for text in (printed, *((folder / "out" / name).read_text() for name in ("report.html", "summary.json"))):
         assert "damaged.npy" in text and "sub-9999" in text and "not a diagnosis" in text
-    assert all(set(table(folder, name).notice) <= {tsv.SHORT_NOTICE} for name in TABLES)
+    assert all(set(table(folder, name).notice) <= {outputs.SHORT_NOTICE} for name in TABLES)
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(study):
@@ -132,7 +132,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(study):
 @given(st.text('=+-@ \t\r\n"a', max_size=6))
 def test_any_name_stays_one_cell_of_text(name):
     file = io.StringIO()
-    tsv.write_tsv(file, pd.DataFrame([{"id": name, "z": -1.5}]))
+    outputs.write_tsv(file, pd.DataFrame([{"id": name, "z": -1.5}]))
     _, (cell, number, _) = csv.reader(file.getvalue().splitlines(), "excel-tab")
     assert not cell.lstrip().startswith(("=", "+", "-", "@")) and number == "-1.5"
     assert cell.removeprefix("'").split() == name.split()
