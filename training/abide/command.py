@@ -1,19 +1,18 @@
 """Train a connectome model on a cohort. It is for research, not diagnosis."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cortexserve.commandline import between, track
+from cortexserve.commandline import between
 from cortexserve.connectomes.options import add_reading_options
 from cortexserve.errors import InputError
 from training.core.options import override, read_config, training_parser
 
 if TYPE_CHECKING:
-    from argparse import Namespace
-
     import torch
 
     from cortexserve.cohort import Cohort
@@ -29,7 +28,7 @@ class TangentSettings:
     embedding: int = 256
 
 
-def parse(arguments: Sequence[str] | None) -> "Namespace":
+def parse(arguments: Sequence[str] | None) -> Namespace:
     parser = training_parser("training.abide", __doc__)
     add = parser.add_argument
     add("--model", choices=("cortex", "tangent"), default="cortex")
@@ -65,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def fitter(
-    options: "Namespace", edges: int, device: "torch.device", **study: Any
+    options: Namespace, edges: int, device: "torch.device", **study: Any
 ) -> tuple["Fit", dict[str, Any]]:
     """A function that fits the chosen model to a cohort, and its settings. `study` may give the `target`
     and the `covariates`."""
@@ -87,7 +86,7 @@ def fitter(
 
 
 def _train(
-    cohort: "Cohort", target: "Target", covariates: list[str], options: "Namespace", device: "torch.device"
+    cohort: "Cohort", target: "Target", covariates: list[str], options: Namespace, device: "torch.device"
 ) -> None:
     from models.connectome.base import NOTICE
     from models.connectome.fitting.splits import hold_out
@@ -100,7 +99,7 @@ def _train(
     training, unseen = hold_out(cohort, options.holdout) if options.holdout else (cohort, None)
     metrics = {"training": settings, "training_subjects": describe_subjects(training, target)}
     if options.cross_validate:
-        report = cross_validate(cohort, fit, options.offsets, not options.skip_sites_out, track, target)
+        report = cross_validate(cohort, fit, options.offsets, not options.skip_sites_out, target)
         metrics["cross_validation"] = report
         if not rank():
             print(f"Cross-validation\n\n{results_table(report)}\n", flush=True)
@@ -109,7 +108,7 @@ def _train(
         if model.metrics:
             metrics["inner_split"] = model.metrics
         if unseen:
-            metrics["held_out"] = summarise(unseen, held_out(model, training, unseen), target=target)
+            metrics["held_out"] = summarise(unseen, held_out(model, training, unseen), None, target)
         save_connectome_model(options.out, model, metrics, connectome_readme(model, metrics))
 
     if options.model == "cortex":

@@ -90,9 +90,8 @@ def fit_cortex(
     torch.manual_seed(seed)
     with device:
         network = Cortex(sizes)
-    model, objective, statistics = _begin(
-        network, Sample.of(fitted, target), covariates, recipe, offsets, seed
-    )
+    people = Sample.of(fitted, target)
+    model, objective, statistics = _begin(network, people, covariates, recipe, offsets, seed)
     features, missing = prepare(model, inner.vectors)
     raw_edges = features[:, 0].copy()
     remove_offsets(features, inner.sites, model.sites)
@@ -118,13 +117,12 @@ def fit_cortex(
         residuals = np.where(missing, np.nan, features[:, 0] - model.run(features).reconstructions)
         model.reference = fit_reference(mean, raw_edges, residuals, inner.n_timepoints) | statistics
         model.reference |= fit_recognition(model, cohort)
-        if (
-            model.covariates and not recipe.teacher
-        ):  # The teacher's slopes hold for a network that follows it.
+        # The teacher's slopes hold for a network that follows it.
+        if model.covariates and not recipe.teacher:
             known = prepare(model, fitted.vectors)[0]
             remove_offsets(known, fitted.sites, model.sites)
             logits = np.asarray(model.run(known).logits)
-            fit_adjustments(model, logits, Sample.of(fitted, target), model.covariates, offsets != "none")
+            fit_adjustments(model, logits, people, model.covariates, offsets != "none")
         model.metrics = metrics
         return model
 
@@ -136,9 +134,7 @@ def fit_cortex(
         rows = len(objective.inputs)
         return [torch.from_numpy(random.choice(rows, size, replace=size > rows))]
 
-    heads = [
-        w for head in (network.encoder, network.classifier, network.reconstructor) for w in head.parameters()
-    ]
+    heads = list(nn.ModuleList([network.encoder, network.classifier, network.reconstructor]).parameters())
     backbone = [weight for weight in network.parameters() if not any(weight is other for other in heads)]
     groups = [{"params": backbone, "lr": recipe.backbone_rate}, {"params": heads, "lr": recipe.head_rate}]
     job = Job(objective, groups, sample, validate, save_if_better)
@@ -170,9 +166,8 @@ def _begin(
         targets = ((targets - shifts) / np.maximum(ends - shifts, 1e-3) - model.units[1]) / model.units[0]
     review = fit_review(raw_edges, cohort.n_timepoints, principal_components(edges - centre, max(WIDTHS)))
     if recipe.teacher:
-        teacher = fit_tangent(
-            cohort, offsets, seed, network.config.embedding, target=target, covariates=covariates
-        )
+        width = network.config.embedding
+        teacher = fit_tangent(cohort, offsets, seed, width, target=target, covariates=covariates)
         model.covariates = teacher.covariates
         random = np.random.default_rng(seed)
         edges, logits = resampled_lessons(teacher, raw_edges, cohort.sites, recipe.synthetic, random)

@@ -1,11 +1,12 @@
 """Cross-validation of a connectome model, beside a ridge baseline. Everything is fitted inside the fold."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from cortexserve.cohort import Cohort
+from cortexserve.commandline import track
 from cortexserve.errors import InputError
 from models.connectome.accuracy import figures_for, score_report
 from models.connectome.base import ConnectomeModel
@@ -20,55 +21,39 @@ from models.connectome.tangent.fit import mean_edges
 from models.connectome.target import AUTISM, Target
 
 Fit = Callable[..., ConnectomeModel]  # takes the training cohort
-Track = Callable[[list[Any], str], Iterable[Any]]
 
 
-class HeldOut(NamedTuple):
-    """By scan: the output (NaN without a score), the model's squared error and the mean connectome's."""
-
-    logits: np.ndarray
-    errors: np.ndarray
-    mean_errors: np.ndarray
-
-
-def held_out(model: ConnectomeModel, training: Cohort, unseen: Cohort) -> HeldOut:
+def held_out(model: ConnectomeModel, training: Cohort, unseen: Cohort) -> np.ndarray:
+    """(3, scans): the output (NaN without a score), the model's squared error and the mean connectome's."""
     results, mean = assess(model, unseen), mean_edges(training.vectors)
-    return HeldOut(
-        # A copy that was saved another way can land on both sides of a split.
-        np.array([None if result.trained_on else result.logit for result in results], float),
-        np.array([result.reconstruction_mse for result in results]),
-        np.concatenate([np.nanmean((unseen.vectors[r] - mean) ** 2, axis=1) for r in slices(len(unseen))]),
-    )
+    # A copy that was saved another way can land on both sides of a split.
+    logits = [None if result.trained_on else result.logit for result in results]
+    of_mean = [np.nanmean((unseen.vectors[rows] - mean) ** 2, axis=1) for rows in slices(len(unseen))]
+    return np.array([logits, [one.reconstruction_mse for one in results], np.concatenate(of_mean)], float)
 
 
-def summarise(
-    cohort: Cohort, found: HeldOut, folds: np.ndarray | None = None, target: Target = AUTISM
-) -> dict[str, Any]:
-    r2 = 1 - found.errors.sum() / max(found.mean_errors.sum(), 1e-12)
-    return {**score_report(cohort, found.logits, folds, target), "reconstruction_r2": float(r2)}
+def summarise(cohort: Cohort, found: np.ndarray, folds: np.ndarray | None, target: Target) -> dict[str, Any]:
+    logits, errors, mean_errors = found
+    r2 = 1 - errors.sum() / max(mean_errors.sum(), 1e-12)
+    return {**score_report(cohort, logits, folds, target), "reconstruction_r2": float(r2)}
 
 
 def cross_validate(
-    cohort: Cohort,
-    fit: Fit,
-    offsets: str = "all",
-    leave_sites_out: bool = True,
-    track: Track = lambda items, description: items,
-    target: Target = AUTISM,
+    cohort: Cohort, fit: Fit, offsets: str = "all", leave_sites_out: bool = True, target: Target = AUTISM
 ) -> dict[str, Any]:
     """Five stratified folds of subjects with their scores pooled, then up to five folds of whole sites."""
     folds, subjects = fold_numbers(cohort), subject_numbers(cohort)
     figures, baseline = np.empty((3, len(cohort))), np.empty(len(cohort))
-    for fold in track(list(range(folds.max() + 1)), "folds of subjects"):
+    for fold in track(range(folds.max() + 1), "folds of subjects"):
         held = folds == fold
         training, unseen = cohort.take(~held), cohort.take(held)
         model = fit(training)
         figures[:, held] = held_out(model, training, unseen)
         baseline[held] = _ridge(model, training, unseen, offsets) if model.scored else np.nan
-    report = summarise(cohort, HeldOut(*figures), folds, target)
+    report = summarise(cohort, figures, folds, target)
     report["ridge_baseline"] = figures_for(target)(target.values(cohort), baseline, subjects, True)
     if leave_sites_out and report["pooled"]:
-        report["sites_left_out"] = _sites_left_out(cohort, fit, offsets, track, target)
+        report["sites_left_out"] = _sites_left_out(cohort, fit, offsets, target)
     return report
 
 
@@ -87,9 +72,7 @@ def _ridge(model: ConnectomeModel, training: Cohort, unseen: Cohort, offsets: st
     return filler.adjust(new[:, 0] @ weights - sample.mean(logits).mean() + score.bias, unseen)
 
 
-def _sites_left_out(
-    cohort: Cohort, fit: Fit, offsets: str, track: Track, target: Target
-) -> dict[str, Any] | None:
+def _sites_left_out(cohort: Cohort, fit: Fit, offsets: str, target: Target) -> dict[str, Any] | None:
     """Unseen sites as they come, and with an offset estimated from their own subjects, without labels."""
     sites, subjects = site_rows(cohort.sites), subject_numbers(cohort)
     if len(sites) < 2:

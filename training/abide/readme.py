@@ -39,9 +39,8 @@ def _describe_target(cohort: Cohort, target: Target) -> str:
         return "none"
     if not target.groups:
         return f"{target.name}, from {np.nanmin(values):g} to {np.nanmax(values):g}"
-    return (
-        f"{target.name}: {(values == 1).sum()} {target.groups[0]}, {(values == 0).sum()} {target.groups[1]}"
-    )
+    case, control = target.groups
+    return f"{target.name}: {(values == 1).sum()} {case}, {(values == 0).sum()} {control}"
 
 
 def results_table(report: dict[str, Any]) -> str:
@@ -55,22 +54,19 @@ def results_table(report: dict[str, Any]) -> str:
         "Sites left out, own offset": sites.get("with_offset"),
         "Ridge on the edges": report.get("ridge_baseline"),
     }
-    lines = [
-        f"Reconstruction R² against the training subjects' mean connectome: {report['reconstruction_r2']:.3f}"
-    ]
+    r2 = report["reconstruction_r2"]
+    last = f"Reconstruction R² against the training subjects' mean connectome: {r2:.3f}"
     if not report["pooled"]:
-        return lines[0]
-    titles = GROUP_FIGURES if "auc" in report["pooled"] else MEASURE_FIGURES
+        return last
+    measure, titles = ("AUC", GROUP_FIGURES) if "auc" in report["pooled"] else ("r", MEASURE_FIGURES)
     table = [["Subjects", "Scans", *titles.values()], ["---"] * (2 + len(titles))]
     table += [
         [name, str(row["scans"]), *(_figure(row, key) for key in titles)] for name, row in rows.items() if row
     ]
+    parts = ["\n".join(f"| {' | '.join(cells)} |" for cells in table)]
     if report["within_sites"] is not None:
-        measure = "AUC" if titles is GROUP_FIGURES else "r"
-        lines.insert(
-            0, f"{measure} within sites, which site alone cannot raise: {report['within_sites']:.3f}\n"
-        )
-    return "\n".join([*(f"| {' | '.join(cells)} |" for cells in table), "", *lines])
+        parts.append(f"{measure} within sites, which site alone cannot raise: {report['within_sites']:.3f}")
+    return "\n\n".join([*parts, last])
 
 
 def _figure(figures: dict[str, Any], name: str) -> str:
