@@ -54,9 +54,8 @@ def scatter(
     """Points (scans, 2) coloured by group. The groups that get no colour are grey, and lie beneath."""
     sizes = Counter(group for group in groups if group is not None)
     if colours is None:
-        colours = dict(
-            zip(sorted(name for name, _ in sizes.most_common(len(COLOURS))), COLOURS, strict=False)
-        )
+        largest = sorted(name for name, _ in sizes.most_common(len(COLOURS)))
+        colours = dict(zip(largest, COLOURS, strict=False))
     painted = np.array([colours.get(group or "", GREY) for group in groups])
     order = np.random.default_rng(0).permutation(len(points))  # So that no group hides the others.
     order = order[np.argsort(painted[order] != GREY, kind="stable")]

@@ -113,15 +113,14 @@ def _embedding_plots(results: Results, subjects: list[Row], target: Target) -> d
     kept = np.flatnonzero(~np.isnan(results.coordinates[:, 0]))
     names = "First principal axis", "Second principal axis"
     shown = [subjects[row] for row in kept]
-    groupings: dict[str, tuple[list[str | None], dict[str, str] | None]] = {
-        "By site": ([row["site"] for row in shown], None),
-        "By cluster": ([f"cluster {row['cluster']:.0f}" for row in shown], None),
-    }
-    if target.groups:
-        groupings["By group"] = [row["observed"] for row in shown], _colours(target)
+    groupings = [
+        ("By site", [row["site"] for row in shown], None),
+        ("By cluster", [f"cluster {row['cluster']:.0f}" for row in shown], None),
+        ("By group", [row["observed"] for row in shown] if target.groups else [], _colours(target)),
+    ]
     return {
         title: figures.scatter(results.coordinates[kept], groups, names, colours)
-        for title, (groups, colours) in groupings.items()
+        for title, groups, colours in groupings
         if len(set(groups)) > 1
     }
 

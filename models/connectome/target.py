@@ -23,6 +23,10 @@ class Target:
     groups: tuple[str, str] | None = None
 
     @property
+    def kind(self) -> str:
+        return "groups" if self.groups else "continuous"
+
+    @property
     def measure(self) -> str:
         return "auc" if self.groups else "r"
 
@@ -57,8 +61,7 @@ class Target:
         return replace(cohort, labels=labels, phenotype={"diagnosis": _autism(cohort)} | cohort.phenotype)
 
     def describe(self) -> dict[str, Any]:
-        kind = "groups" if self.groups else "continuous"
-        return {"name": self.name, "kind": kind, "groups": self.groups and list(self.groups)}
+        return {"name": self.name, "kind": self.kind, "groups": self.groups and list(self.groups)}
 
 
 # The target of `Cohort.labels`.

@@ -21,18 +21,21 @@ from models.connectome.tangent.fit import mean_edges
 from models.connectome.target import AUTISM, Target
 
 Fit = Callable[..., ConnectomeModel]  # takes the training cohort
+# By scan: the output (NaN without a score), the model's squared error and the mean connectome's.
+HeldOut = tuple[np.ndarray, ...]
 
 
-def held_out(model: ConnectomeModel, training: Cohort, unseen: Cohort) -> np.ndarray:
-    """(3, scans): the output (NaN without a score), the model's squared error and the mean connectome's."""
+def held_out(model: ConnectomeModel, training: Cohort, unseen: Cohort) -> HeldOut:
     results, mean = assess(model, unseen), mean_edges(training.vectors)
-    # A copy that was saved another way can land on both sides of a split.
-    logits = [None if result.trained_on else result.logit for result in results]
-    of_mean = [np.nanmean((unseen.vectors[rows] - mean) ** 2, axis=1) for rows in slices(len(unseen))]
-    return np.array([logits, [one.reconstruction_mse for one in results], np.concatenate(of_mean)], float)
+    return (
+        # A copy that was saved another way can land on both sides of a split.
+        np.array([None if result.trained_on else result.logit for result in results], float),
+        np.array([result.reconstruction_mse for result in results]),
+        np.concatenate([np.nanmean((unseen.vectors[r] - mean) ** 2, axis=1) for r in slices(len(unseen))]),
+    )
 
 
-def summarise(cohort: Cohort, found: np.ndarray, folds: np.ndarray | None, target: Target) -> dict[str, Any]:
+def summarise(cohort: Cohort, found: HeldOut, folds: np.ndarray | None, target: Target) -> dict[str, Any]:
     logits, errors, mean_errors = found
     r2 = 1 - errors.sum() / max(mean_errors.sum(), 1e-12)
     return {**score_report(cohort, logits, folds, target), "reconstruction_r2": float(r2)}
@@ -50,7 +53,7 @@ def cross_validate(
         model = fit(training)
         figures[:, held] = held_out(model, training, unseen)
         baseline[held] = _ridge(model, training, unseen, offsets) if model.scored else np.nan
-    report = summarise(cohort, figures, folds, target)
+    report = summarise(cohort, tuple(figures), folds, target)
     report["ridge_baseline"] = figures_for(target)(target.values(cohort), baseline, subjects, True)
     if leave_sites_out and report["pooled"]:
         report["sites_left_out"] = _sites_left_out(cohort, fit, offsets, target)

@@ -107,12 +107,10 @@ def _fit(study: Study, progress: Progress) -> None:
         study.files.cohort, study.rows, sample, settings, options.permutations, progress
     )
     for row, one in enumerate(study.assessments):
-        if one.withheld == NO_TARGET:
-            one.withheld = (
-                f"left_out: {study.flow.reasons[row]}."
-                if study.prediction
-                else "no_target: No target could be predicted in this cohort."
-            )
+        if one.withheld == NO_TARGET and study.prediction:
+            one.withheld = f"left_out: {study.flow.reasons[row]}."
+        elif one.withheld == NO_TARGET:
+            one.withheld = "no_target: No target could be predicted in this cohort."
 
 
 def _apply(study: Study, sites: Mapping[str, Arrays], progress: Progress) -> None:
@@ -139,6 +137,7 @@ def _apply(study: Study, sites: Mapping[str, Arrays], progress: Progress) -> Non
     if len(sample := Sample.of(study.sample.cohort, study.sample.target, flow.kept[study.rows])):
         shuffles = shuffling.Shuffles(sample.sites, options.permutations, options.seed)
         scores = sample.mean(study.numbers("logit")[study.rows])
+        # The model saw none of these people, so no shuffle refits it.
         study.prediction = tested(sample, scores, scores, shuffles, lambda values: scores[:, None])
 
 

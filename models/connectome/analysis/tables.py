@@ -93,20 +93,25 @@ def _embeddings(study: Study) -> Columns:
     return {"id": study.files.cohort.ids} | {f"e{number}": axis for number, axis in enumerate(axes, 1)}
 
 
-def _sites(study: Study) -> list[dict[str, Any]]:
+def _sites(study: Study) -> Columns:
     cohort, target, people = study.files.cohort, study.sample.target, study.flow.people
-    values, analysed = target.values(cohort), study.spread(study.sample.person >= 0) == 1
+    groups, values = site_rows([site or "" for site in cohort.sites]), target.values(cohort)
+    analysed = study.spread(study.sample.person >= 0) == 1
     counted = {"asd": cohort.labels == 1} if target == AUTISM else {}
     counted |= {"cases": values == 1, "controls": values == 0} if target.groups else {}
     counted |= {"flagged": study.flagged, "analysed": analysed if len(study.sample) else study.flow.kept}
     measured = {} if target.groups else {"target": values}
     measured |= {"z": study.numbers("z"), "timepoints": cohort.n_timepoints, "fd": cohort.mean_fd}
-    return [
-        {"site": site or None, "scans": len(rows), "people": len(set(people[rows]))}
-        | {name: mask[rows].sum() for name, mask in counted.items()}
-        | {f"median_{name}": _median(column[rows]) for name, column in measured.items()}
-        for site, rows in site_rows([site or "" for site in cohort.sites]).items()
-    ]
+    return {
+        "site": [name or None for name in groups],
+        "scans": [len(rows) for rows in groups.values()],
+        "people": [len(set(people[rows])) for rows in groups.values()],
+        **{name: [mask[rows].sum() for rows in groups.values()] for name, mask in counted.items()},
+        **{
+            f"median_{name}": [_median(values[rows]) for rows in groups.values()]
+            for name, values in measured.items()
+        },
+    }
 
 
 def _accuracy(study: Study) -> Columns:
@@ -186,7 +191,7 @@ def _median(values: np.ndarray) -> float:
     return float(np.median(known)) if len(known) else np.nan
 
 
-TABLES: dict[str, Callable[[Study], Columns | list[dict[str, Any]]]] = {
+TABLES: dict[str, Callable[[Study], Columns]] = {
     "subjects": _subjects,
     "flow": lambda study: _columns(study.flow.steps, "step", "left_out", "scans", "people"),
     "exclude": _exclude,

@@ -20,9 +20,8 @@ def principal_components(deviations: np.ndarray, width: int) -> np.ndarray:
     width = min(width, edges)
     deviations = deviations[np.linspace(0, count - 1, min(count, MOST_SUBJECTS)).astype(int)]
     patterns = _structured_patterns(deviations, int(PRIOR_PATTERNS * width))
-    rows = np.vstack(
-        [deviations * ((1 - PRIOR_WEIGHT) / len(deviations)) ** 0.5, patterns * PRIOR_WEIGHT**0.5]
-    )
+    sample_weight = (1 - PRIOR_WEIGHT) / len(deviations)
+    rows = np.vstack([deviations * sample_weight**0.5, patterns * PRIOR_WEIGHT**0.5])
     # SciPy's eigh and NumPy's qr hold the interpreter, which would stall the streams of a service that fits.
     axes = torch.linalg.eigh(torch.from_numpy(rows @ rows.T))[1].flip(1)[:, :width].numpy()
     components = torch.linalg.qr(torch.from_numpy(rows.T @ axes))[0].numpy().T

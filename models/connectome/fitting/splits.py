@@ -28,7 +28,8 @@ def count_subjects(cohort: Cohort) -> int:
 def order_by_content(cohort: Cohort) -> np.ndarray:
     """The rows in an order that depends neither on the input's nor, copies aside, on the scans' names."""
     sums = [np.nansum(cohort.vectors[rows], axis=1, dtype=float) for rows in slices(len(cohort))]
-    return np.lexsort([[site or "" for site in cohort.sites], cohort.ids, np.concatenate(sums)])
+    sites = np.array([site or "" for site in cohort.sites])
+    return np.lexsort([sites, np.array(cohort.ids), np.concatenate(sums)])
 
 
 def order_by_id(cohort: Cohort) -> list[int]:

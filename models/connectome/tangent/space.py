@@ -46,9 +46,8 @@ def to_tangent(
     matrices = shrunk_correlations(edges, shrinkage)
     for row in np.flatnonzero(missing.any(axis=1)):
         matrices[row] = _complete(matrices[row], to_matrices(missing[row], diagonal=True), mean)
-    return to_vectors(
-        map_eigenvalues(matrices if whitener is None else whitener @ matrices @ whitener, _logarithm)
-    )
+    whitened = matrices if whitener is None else whitener @ matrices @ whitener
+    return to_vectors(map_eigenvalues(whitened, _logarithm))
 
 
 def _logarithm(values: np.ndarray) -> np.ndarray:
