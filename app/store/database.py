@@ -8,10 +8,9 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from app.store import postgres, sqlite
 from app.store.shelf import TIMEOUT_S, Shelf, cause
-from app.store.tables import SCHEMA, migrate
+from app.store.tables import CALIBRATIONS, SITES, migrate
 from app.store.versioned import VersionedShelf
 from cortexserve.errors import InputError, UnavailableError
-from cortexserve.wire.limits import HISTORY
 
 THREADS = 4
 
@@ -33,9 +32,8 @@ class Store:
         except (SQLAlchemyError, OSError, ValueError) as error:
             raise UnavailableError(f"Cannot open CORTEXSERVE_DATABASE_URL: {cause(error)}") from None
         self._threads = ThreadPoolExecutor(1 if isinstance(self._engine.pool, sql.StaticPool) else THREADS)
-        in_force, earlier = SCHEMA.tables["calibrations"], SCHEMA.tables["earlier_calibrations"]
-        self.calibrations = VersionedShelf(self._engine, in_force, earlier, HISTORY - 1, self._threads)
-        self.sites = Shelf(self._engine, SCHEMA.tables["sites"], self._threads)
+        self.calibrations = VersionedShelf(self._engine, CALIBRATIONS, self._threads)
+        self.sites = Shelf(self._engine, SITES, self._threads)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

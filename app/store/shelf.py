@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 import uuid
+import zlib
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
-from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sql
@@ -44,17 +44,15 @@ class Shelf:
         return await self._read(sql.select(self._table.c.fingerprint).filter_by(name=name))
 
     async def put(self, fingerprint: str, name: str, data: bytes) -> None:
-        await self._write(partial(self._changes_rows, self._upsert(fingerprint, name, data)), name)
+        await self._write(name, self._upsert(fingerprint, name, data))
 
     async def add(self, fingerprint: str, name: str, data: bytes) -> bool:
         """Store it only if the name is free, even against another replica. Returns whether it was."""
-        insert = self._insert(fingerprint, name, data).on_conflict_do_nothing()
-        return await self._write(partial(self._changes_rows, insert), name)
+        return await self._write(name, self._insert(fingerprint, name, data).on_conflict_do_nothing())
 
     async def delete(self, fingerprint: str, name: str) -> bool:
         """Whether there was one."""
-        delete = sql.delete(self._table).filter_by(fingerprint=fingerprint, name=name)
-        return await self._write(partial(self._changes_rows, delete), name)
+        return await self._write(name, sql.delete(self._table).filter_by(fingerprint=fingerprint, name=name))
 
     async def changes(self) -> AsyncIterator[str | None]:
         """The names that other replicas store or delete, as they commit. None means that any may have
@@ -74,23 +72,24 @@ class Shelf:
     def _upsert(self, fingerprint: str, name: str, data: bytes) -> Any:
         insert = self._insert(fingerprint, name, data)
         return insert.on_conflict_do_update(
-            index_elements=["fingerprint", "name"], set_={"data": insert.excluded.data}
+            index_elements=self._table.primary_key, set_={"data": insert.excluded.data}
         )
-
-    @staticmethod
-    def _changes_rows(statement: sql.Executable, connection: sql.Connection) -> bool:
-        """They are counted, since RETURNING needs SQLite 3.35."""
-        return connection.execute(statement, execution_options={"preserve_rowcount": True}).rowcount > 0
 
     async def _read(self, statement: sql.Executable) -> list[Any]:
         return await self._run(lambda connection: list(connection.scalars(statement)))
 
-    async def _write(self, change: Callable[[sql.Connection], bool], name: str) -> bool:
+    async def _write(self, name: str, *statements: sql.Executable) -> bool:
+        """Whether the last statement changed any row. They are counted, since RETURNING needs SQLite 3.35."""
+
         def write(connection: sql.Connection) -> bool:
-            changed = change(connection)
             if self._shared:
-                connection.execute(sql.select(sql.func.pg_notify(self._table.name, f"{self._author} {name}")))
-            return changed
+                # Replicas take turns at a name, and hear of the change once it commits.
+                turn = sql.func.pg_advisory_xact_lock(zlib.crc32(name.encode()))
+                notice = sql.func.pg_notify(self._table.name, f"{self._author} {name}")
+                connection.execute(sql.select(turn, notice))
+            for statement in statements:
+                result = connection.execute(statement, execution_options={"preserve_rowcount": True})
+            return result.rowcount > 0
 
         return await self._run(write, writes=True)
 

@@ -7,22 +7,16 @@ from alembic.config import Config
 MIGRATION_LOCK = 0x636F7274
 
 SCHEMA = sql.MetaData()
-for _name in ("calibrations", "sites"):
-    sql.Table(
-        _name,
-        SCHEMA,
-        sql.Column("fingerprint", sql.String, primary_key=True),
-        sql.Column("name", sql.String, primary_key=True),
-        sql.Column("data", sql.LargeBinary, nullable=False),
-    )
-sql.Table(
-    "earlier_calibrations",
-    SCHEMA,
-    sql.Column("fingerprint", sql.String, primary_key=True),
-    sql.Column("name", sql.String, primary_key=True),
-    sql.Column("number", sql.BigInteger, primary_key=True, autoincrement=False),
-    sql.Column("data", sql.LargeBinary, nullable=False),
-)
+
+
+def _blobs(name: str, **further_keys: type[sql.types.TypeEngine]) -> sql.Table:
+    kinds = {"fingerprint": sql.String, "name": sql.String, **further_keys}
+    keys = (sql.Column(key, kind, primary_key=True) for key, kind in kinds.items())
+    return sql.Table(name, SCHEMA, *keys, sql.Column("data", sql.LargeBinary, nullable=False))
+
+
+CALIBRATIONS, SITES = _blobs("calibrations"), _blobs("sites")
+EARLIER_CALIBRATIONS = _blobs("earlier_calibrations", number=sql.BigInteger)
 
 
 def migrate(engine: sql.Engine) -> None:
@@ -30,11 +24,9 @@ def migrate(engine: sql.Engine) -> None:
     config = Config()
     config.set_main_option("script_location", "app.store:migrations")
     with engine.begin() as connection:
-        lock = (
-            "BEGIN IMMEDIATE"
-            if engine.name == "sqlite"
-            else f"SELECT pg_advisory_xact_lock({MIGRATION_LOCK})"
-        )
-        connection.exec_driver_sql(lock)
+        if engine.name == "sqlite":
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")
         config.attributes["connection"] = connection
         command.upgrade(config, "head")

@@ -155,6 +155,17 @@ def test_readers_and_writers_at_once_all_get_their_turn(tmp_path):
         asyncio.run(sessions(store.calibrations))
 
 
+def test_pushes_at_once_all_enter_the_history(tmp_path):
+    blobs = [bytes([number]) for number in range(8)]
+
+    async def history(table):
+        await asyncio.gather(*(table.push("model", "s", blob) for blob in blobs))
+        return [await table.get("model", "s"), *await table.earlier("model", "s")]
+
+    with opened_at(tmp_path / "test.db") as store:
+        assert sorted(asyncio.run(history(store.calibrations))) == blobs
+
+
 @pytest.mark.posix
 def test_the_file_is_private_and_commits_survive_a_power_cut(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
