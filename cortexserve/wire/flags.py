@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 Severity = Literal["note", "warning", "broken"]
 
@@ -18,7 +18,7 @@ class Flag(NamedTuple):
 
 _EXPORT = "Export Pearson's r or its Fisher z, or give the time series."
 
-# Where a scan has several flags of one severity, the first here is given as the cause.
+# The gravest come first. Where a scan has several flags, the first here is given as the cause.
 FLAGS = {
     "constant_edges": Flag(
         "broken", "All edges are one number.", "Extract the time series again, and check the atlas image."
@@ -105,7 +105,7 @@ FLAGS = {
 
 def by_severity(flags: Iterable[str]) -> list[str]:
     """The gravest first."""
-    return sorted(flags, key=lambda flag: (-_rank(flag), list(FLAGS).index(flag)))
+    return sorted(flags, key=list(FLAGS).index)
 
 
 def severity(flags: Iterable[str]) -> Severity | None:
@@ -155,7 +155,3 @@ def describe_flags(scans: Sequence[Sequence[str]]) -> dict[str, Any]:
         "flag_severities": {name: flag.severity for name, flag in raised.items()},
         "flag_advice": {name: flag.advice for name, flag in raised.items()},
     }
-
-
-def _rank(flag: str) -> int:
-    return get_args(Severity).index(FLAGS[flag].severity)
