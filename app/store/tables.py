@@ -9,14 +9,13 @@ MIGRATION_LOCK = 0x636F7274
 SCHEMA = sql.MetaData()
 
 
-def _blobs(name: str, **further_keys: type[sql.types.TypeEngine]) -> sql.Table:
-    kinds = {"fingerprint": sql.String, "name": sql.String, **further_keys}
-    keys = (sql.Column(key, kind, primary_key=True) for key, kind in kinds.items())
-    return sql.Table(name, SCHEMA, *keys, sql.Column("data", sql.LargeBinary, nullable=False))
+def _blobs(name: str, *further_keys: sql.Column) -> sql.Table:
+    keys = (sql.Column(key, sql.String, primary_key=True) for key in ("fingerprint", "name"))
+    return sql.Table(name, SCHEMA, *keys, *further_keys, sql.Column("data", sql.LargeBinary, nullable=False))
 
 
 CALIBRATIONS, SITES = _blobs("calibrations"), _blobs("sites")
-EARLIER_CALIBRATIONS = _blobs("earlier_calibrations", number=sql.BigInteger)
+EARLIER_CALIBRATIONS = _blobs("earlier_calibrations", sql.Column("number", sql.BigInteger, primary_key=True))
 
 
 def migrate(engine: sql.Engine) -> None:
