@@ -54,3 +54,8 @@ def test_a_saved_checkpoint_knows_its_training_scans(client, everyone):
     found = answer(post(client, "qc", vectors=everyone.vectors[[0, 1, 120]].round(3)))
     assert [one["qc"]["flags"] for one in found["subjects"]] == [["training_scan"], ["training_scan"], []]
     assert found["shared_fault"].startswith("2 of 3 scans are flagged training_scan")
+
+
+def test_the_table_of_flags_has_the_gravest_first():
+    severities = [flag.severity for flag in FLAGS.values()]
+    assert severities == sorted(severities, key=["broken", "warning", "note"].index)
