@@ -22,6 +22,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from app.http.errors import as_refusal
 from app.logs import configure_logs
 from cortexserve.errors import CortexServeError, OverloadedError, UnavailableError
@@ -192,7 +194,9 @@ def _serve(connection: socket.socket) -> None:
     # Lacking memory, it just ends: what it had taken is then given back, and the service replaces it.
     with suppress(OSError, EOFError, MemoryError), connection.makefile("rwb") as file:
         connection.sendall(b"+")
-        loaded = _attempt(*pickle.load(file))
+        load = pickle.load(file)  # which imports the libraries to be limited
+        threadpool_limits(1, "blas")  # Idle threads would spin on the core that live bins need.
+        loaded = _attempt(*load)
         _send(file, loaded if isinstance(loaded, CortexServeError) else None)
         gc.freeze()
         while True:
