@@ -4,8 +4,8 @@ import asyncio
 import shutil
 import tempfile
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
@@ -21,11 +21,9 @@ async def upload_folder() -> AsyncIterator[Path]:
     folder = Path(tempfile.gettempdir(), PREFIX + uuid.uuid4().hex)
     lock = _lock_of(folder)
     try:
-        try:
+        with needing_room():
             lock.acquire()
             folder.mkdir(0o700)
-        except OSError as error:
-            raise no_room(error) from None
         yield folder
     finally:
         await asyncio.shield(asyncio.to_thread(_remove, folder, lock))
@@ -40,8 +38,12 @@ def remove_abandoned_uploads() -> None:
             _remove(path.with_suffix(""), lock)
 
 
-def no_room(error: OSError) -> UnavailableError:
-    return UnavailableError(f"The temporary folder cannot be written: {error.strerror}.")
+@contextmanager
+def needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(f"The temporary folder cannot be written: {error.strerror}.") from None
 
 
 def _lock_of(folder: Path) -> BaseFileLock:

@@ -1,15 +1,14 @@
 """In a worker: what each `/abide` route does with its subjects, up to the bytes of its answer."""
 
 from collections import Counter
-from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
 import safetensors.numpy
 from starlette.responses import HTMLResponse, Response
 
-from app.abide.folders import no_room
+from app.abide.folders import needing_room
 from app.abide.reading import check_count
 from app.abide.requests import (
     ClusterRequest,
@@ -26,6 +25,7 @@ from cortexserve.cohort import Cohort
 from cortexserve.errors import InputError, LimitError
 from cortexserve.wire import connectomes as wire
 from cortexserve.wire import limits
+from cortexserve.wire.connectomes import pick
 from cortexserve.wire.flags import describe_flags, withholding_flag
 from models.connectome import ConnectomeModel, analyse, assess, estimate_site, find_clusters
 from models.connectome.base import NOTICE
@@ -40,25 +40,24 @@ from models.connectome.target import choose_target, describe_columns, offered_ta
 
 DECIMALS = 6
 
-Picked = TypeVar("Picked")
 
-
-def embed(model: ConnectomeModel, job: Job[Subjects], *, npy_if: dict[bool, bool]) -> Response:
-    """`npy_if` says whether to answer in .npy, by whether the request was one."""
+def embed(model: ConnectomeModel, job: Job[Subjects]) -> Response:
+    """Embed, score and check each subject. A .npy body gets the embeddings as .npy, unless Accept is JSON."""
     cohort = job.files.cohort
     results = assess(model, cohort, job.sites(model))
     flag_duplicates(results, cohort.vectors)
-    if npy_if[job.sent_npy]:
+    if job.wants_npy:
         embeddings = np.array([one.embedding for one in results], np.float32)
         return npy_response(embeddings, {"model": model.name, "notice": NOTICE, "flagged": _flagged(results)})
     subjects = [
-        _pick(wire.EmbeddedSubject, one, read_as=read_as, qc=_pick(wire.Qc, one))
+        pick(wire.EmbeddedSubject, one, read_as=read_as, qc=pick(wire.Qc, one))
         for one, read_as in zip(results, cohort.read_as, strict=True)
     ]
-    return json_response(_pick(wire.EmbedAnswer, _overview(model, job, results), subjects=subjects))
+    return json_response(wire.EmbedAnswer(**_overview(model, job, results), subjects=subjects))
 
 
 def qc(model: ConnectomeModel, job: Job[QcRequest]) -> Response:
+    """Each subject's faults and worst parcels; and duplicates, what holds for whole sites, and QC-FC."""
     cohort, rebuild = job.files.cohort, job.options.reconstruction
     if rebuild:
         check_count(len(cohort), limits.RECONSTRUCTIONS)
@@ -68,16 +67,17 @@ def qc(model: ConnectomeModel, job: Job[QcRequest]) -> Response:
     findings, _ = site_findings(results, cohort.sites)
     left_out = {} if rebuild else {"reconstruction": msgspec.UNSET}
     subjects = [
-        _pick(wire.CheckedSubject, one, read_as=read_as, qc=_pick(wire.FullQc, one), **left_out)
+        pick(wire.CheckedSubject, one, read_as=read_as, qc=pick(wire.FullQc, one), **left_out)
         for one, read_as in zip(results, cohort.read_as, strict=True)
     ]
     effect = motion_effect(cohort) if np.isfinite(cohort.mean_fd).any() else None
-    motion = _pick(wire.Motion, effect) if effect else None
-    whole = {"duplicates": duplicates, "site_findings": findings, "motion": motion}
-    return json_response(_pick(wire.QcAnswer, _overview(model, job, results), subjects=subjects, **whole))
+    motion = pick(wire.Motion, effect) if effect else None
+    whole: dict[str, Any] = {"duplicates": duplicates, "site_findings": findings, "motion": motion}
+    return json_response(wire.QcAnswer(**_overview(model, job, results), subjects=subjects, **whole))
 
 
-def top_edges(model: ConnectomeModel, job: Job[ExplainRequest]) -> Response:
+def explain_scores(model: ConnectomeModel, job: Job[ExplainRequest]) -> Response:
+    """The edges behind one subject's score or a group's. It needs a checkpoint trained with labels."""
     cohort, sites = job.files.cohort, job.sites(model)
     results = assess(model, cohort, sites)
     causes = [withholding_flag(one.flags) for one in results]
@@ -87,12 +87,11 @@ def top_edges(model: ConnectomeModel, job: Job[ExplainRequest]) -> Response:
         cohort = cohort.take([cause is None for cause in causes])
     found = explain(model, cohort, sites, job.options.top, job.options.steps)
     counts = {"flagged": _flagged(results), "withheld": dict(Counter(filter(None, causes)))}
-    return json_response(
-        _pick(wire.ExplainAnswer, found, model=model.name, notice=NOTICE, **counts, **_account(job))
-    )
+    return json_response(pick(wire.ExplainAnswer, found, **_origin(model, job), **counts))
 
 
 def cluster(model: ConnectomeModel, job: Job[ClusterRequest]) -> Response:
+    """Subtypes among ten or more subjects, or the finding that there are none."""
     cohort, options = job.files.cohort, job.options
     results = [] if options.embeddings else assess(model, cohort, job.sites(model))
     rows = np.flatnonzero([one.usable for one in results]) if results else np.arange(len(cohort))
@@ -102,22 +101,18 @@ def cluster(model: ConnectomeModel, job: Job[ClusterRequest]) -> Response:
             f"{len(rows)}. {next(one.withheld for one in results if not one.usable)}",
             "too_few_subjects",
         )
-    variables = covariates(cohort.take(rows))
+    variables, people = covariates(cohort.take(rows)), np.array(cohort.people)[rows]
     if not results:
         del variables["mean_connectivity"]
     embeddings = np.array([results[row].embedding for row in rows]) if results else cohort.vectors
-    found = find_clusters(
-        embeddings, variables, options.max_clusters, options.seed, np.array(cohort.people)[rows]
-    )
+    found = find_clusters(embeddings, variables, options.max_clusters, options.seed, people)
     members = [
         wire.Member(name, None, None, results[row].flags if results else [])
         for row, name in enumerate(cohort.ids)
     ]
     for row, label, place in zip(rows, found.labels.tolist(), found.coordinates.tolist(), strict=True):
         members[row].cluster, members[row].coordinates = label, place
-    return json_response(
-        _pick(wire.ClusterAnswer, found, model=model.name, notice=NOTICE, subjects=members, **_account(job))
-    )
+    return json_response(pick(wire.ClusterAnswer, found, **_origin(model, job), subjects=members))
 
 
 def new_site(model: ConnectomeModel, job: Job[SiteRequest]) -> tuple[wire.SiteAnswer, bytes, bool]:
@@ -125,14 +120,13 @@ def new_site(model: ConnectomeModel, job: Job[SiteRequest]) -> tuple[wire.SiteAn
     cohort = job.files.cohort
     name, site = _site_name(cohort), estimate_site(model, cohort, _controls(job.options, cohort))
     subjects, broken = int(site["subjects"][0]), np.flatnonzero(~usable(cohort, model.atlas)).tolist()
-    answer = wire.SiteAnswer(
-        model.name, NOTICE, name, subjects, broken, site["shrinkage"].tolist(), False, **_account(job)
-    )
+    found = {"site": name, "subjects": subjects, "left_out": broken, "shrinkage": site["shrinkage"].tolist()}
     data = safetensors.numpy.save({key: array.copy(order="C") for key, array in site.items()})
-    return answer, data, job.options.replace
+    return wire.SiteAnswer(**_origin(model, job), **found, replaced=False), data, job.options.replace
 
 
 def report(model: ConnectomeModel, job: Job[ReportOptions]) -> Response:
+    """The HTML report of `cortexserve cohort`, or a zip of all that it writes. Nothing is stored."""
     from app.report.outputs import zip_outputs  # matplotlib takes long to import.
     from app.report.page import CONTENT_POLICY, render_report
 
@@ -148,13 +142,15 @@ def report(model: ConnectomeModel, job: Job[ReportOptions]) -> Response:
         return HTMLResponse(render_report(results), headers=headers)
     assert job.folder
     headers["content-disposition"] = 'attachment; filename="results.zip"'
-    try:
+    with needing_room():
         return Response(zip_outputs(job.folder, results), headers=headers, media_type="application/zip")
-    except OSError as error:
-        raise no_room(error) from None
 
 
 def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
+    """Files as vectors in the cohort's convention. An unreadable file is listed, and does not stop the rest.
+
+    An image sent without `atlas_image` makes nilearn download Schaefer-100, once.
+    """
     files, cohort = job.files, job.files.cohort
     too_large = LimitError(
         f"The answer would be over the {limits.JSON_BYTES // limits.MIB} MiB that the other routes take as "
@@ -163,7 +159,9 @@ def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
     if cohort.vectors.size * len("0.0,") > limits.JSON_BYTES:
         raise too_large
     columns = list(cohort.phenotype.items())[: limits.PHENOTYPE_COLUMNS]
-    answer = wire.ReadAnswer(
+    answer = pick(
+        wire.ReadAnswer,
+        files,
         ids=[name[-limits.ID_LENGTH :] for name in cohort.ids],
         read_as=cohort.read_as,
         flags=cohort.flags,
@@ -172,13 +170,10 @@ def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
         n_timepoints=cohort.n_timepoints.tolist(),
         mean_fd=cohort.mean_fd.tolist(),
         phenotype={name[: limits.ID_LENGTH]: column.tolist() for name, column in columns},
-        **vars(variables(model, job)),
+        **vars(list_variables(model, job)),
         unreadable=[{"file": name, "reason": reason} for name, reason in files.unreadable.items()],
-        rows_without_subject=files.rows_without_subject,
-        subjects_without_row=files.subjects_without_row,
         files=cohort.files,
-        **_account(job),
-        vectors=cohort.vectors.astype(float).round(DECIMALS),  # type: ignore[arg-type]
+        vectors=cohort.vectors.astype(float).round(DECIMALS),
     )
     response = json_response(answer)
     if len(response.body) > limits.JSON_BYTES:
@@ -186,7 +181,8 @@ def read(model: ConnectomeModel, job: Job[ReadOptions]) -> Response:
     return response
 
 
-def variables(model: ConnectomeModel, job: Job[ReadOptions]) -> wire.Variables:
+def list_variables(model: ConnectomeModel, job: Job[ReadOptions]) -> wire.Variables:
+    """The columns of the files' table that a report could predict or allow for."""
     cohort = job.files.cohort
     targets = [target.describe() for target in offered_targets(cohort)]
     return wire.Variables(describe_columns(cohort)[: limits.PHENOTYPE_COLUMNS], targets)
@@ -220,22 +216,16 @@ def _controls(body: SiteRequest, cohort: Cohort) -> np.ndarray | None:
     return None
 
 
-def _overview(model: ConnectomeModel, job: Job[Any], results: list[Assessment]) -> wire.Assessments:
+def _origin(model: ConnectomeModel, job: Job[Any]) -> dict[str, Any]:
+    """The fields of `wire.FromModel`."""
+    return {"model": model.name, "notice": NOTICE, "account": job.files.account, "columns": job.files.columns}
+
+
+def _overview(model: ConnectomeModel, job: Job[Any], results: list[Assessment]) -> dict[str, Any]:
+    """The fields of `wire.Assessments`."""
     target = model.target.describe() if model.scored else None
-    return wire.Assessments(
-        model.name, NOTICE, target, **_account(job), **describe_flags([one.flags for one in results])
-    )
-
-
-def _account(job: Job[Any]) -> dict[str, Any]:
-    return {"account": job.files.account, "columns": job.files.columns}
+    return {**_origin(model, job), "target": target, **describe_flags([one.flags for one in results])}
 
 
 def _flagged(results: list[Assessment]) -> dict[str, int]:
     return dict(Counter(flag for result in results for flag in result.flags))
-
-
-def _pick(kind: type[Picked], source: object, /, **others: Any) -> Picked:
-    """An answer whose fields come from `others`, and else from those of `source` with the same names."""
-    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
-    return kind(**{name: others[name] if name in others else getattr(source, name) for name in names})

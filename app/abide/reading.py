@@ -1,15 +1,12 @@
 """In a worker: a request's body, whether JSON, .npy or files, as its options and one cohort."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
-from app.abide.requests import BODIES, ClusterRequest, ReadOptions, ReportOptions, SimulatedFiles, Subjects
-from app.abide.uploads import parse_form, read_listed, read_upload
-from app.http.errors import invalid
+from app.abide.requests import BODIES, ClusterRequest, Sent, SimulatedFiles, Subjects
+from app.abide.uploads import SEND_FILES, read_form
 from app.http.requests import as_table, parse_json
 from cortexserve.atlas import Atlas
 from cortexserve.cohort import Cohort, Files
@@ -23,63 +20,33 @@ KINDS = ("vectors", "matrices", "timeseries")
 LARGEST_VALUE = 1e6
 
 
-@dataclass
-class Sent:
-    """A request as the service took it in. `query` holds the options that it named, of the route's `kind`.
-
-    Only the worker joins its body's `pieces`. It may hold `most` subjects. An upload or a report comes
-    with a `folder` for its files.
-    """
-
-    kind: type[ReadOptions]
-    query: dict[str, Any]
-    content_type: str
-    pieces: list[bytes]
-    most: int
-    folder: Path | None
-
-    @property
-    def is_form(self) -> bool:
-        return self.content_type.lower().startswith("multipart/form-data")
-
-
 def read_request(sent: Sent, atlas: Atlas) -> tuple[Any, Files, bool]:
-    """The options, as the route's JSON body if it has one; the connectomes; and whether they came as .npy."""
+    """The options, as the route's JSON body if it has one; the connectomes; and whether to answer in .npy."""
     kind, data = BODIES.get(sent.kind), b"".join(sent.pieces)
     sent.pieces.clear()
-    if sent.is_form and sent.folder:
-        form = parse_form(sent.content_type, data)
-        try:
-            options = sent.kind.model_validate(sent.query | form.fields)
-        except ValidationError as error:
-            raise invalid(error.errors(include_input=False)) from None
-        if form.exclude and not isinstance(options, ReportOptions):
-            raise InputError("Only /abide/report takes `exclude`.")
-        if form.exclude and isinstance(options, ReportOptions):
-            options._listed = read_listed(form.exclude, sent.folder)
-        files = read_upload(form, sent.folder, atlas, options, strict=kind is not None)
+    if sent.is_form:
+        options, files = read_form(sent, data, atlas, strict=kind is not None)
         check_count(len(files.cohort), sent.most)
-        if kind is None:
-            return options, files, False
-        body = kind(**vars(options))
-        return body, replace(files, cohort=_with_facts(files.cohort, body)), False
-    if kind is None:
+        options = kind(**vars(options)) if kind else options
+    elif kind is None:
         if b'"simulated"' not in data[:100]:
-            raise InputError("Send multipart/form-data with one or more files in the field `files`.")
-        cohort = _simulated(parse_json(data, SimulatedFiles).simulated, atlas)
-        return sent.kind(**sent.query), Files(cohort), False
-    if is_npy(data):
-        body = kind(**sent.query)
-        cohort = _from_npy(unpack_npy(data), body, atlas, sent.most)
+            raise InputError(SEND_FILES)
+        options = sent.kind(**sent.query)
+        files = Files(_simulated(parse_json(data, SimulatedFiles).simulated, atlas))
+    elif is_npy(data):
+        options = kind(**sent.query)
+        files = Files(_from_npy(unpack_npy(data), options, atlas, sent.most))
     else:
-        body = parse_json(data, kind)
+        options = parse_json(data, kind)
         for name, value in sent.query.items():
-            if getattr(body, name) not in (kind.model_fields[name].default, value):
+            if getattr(options, name) not in (kind.model_fields[name].default, value):
                 raise InputError(f"The query and the body give different values of {name}: give one.")
-            setattr(body, name, value)
-        cohort = _from_json(body, atlas, sent.most)
-        body.vectors = body.matrices = body.timeseries = None  # As Python's numbers, they take much room.
-    return body, Files(_with_facts(cohort, body)), is_npy(data)
+            setattr(options, name, value)
+        files = Files(_from_json(options, atlas, sent.most))
+        options.vectors = options.matrices = options.timeseries = None  # Python's numbers take much room.
+    if isinstance(options, Subjects):
+        _add_facts(files.cohort, options)
+    return options, files, sent.npy_if[is_npy(data)]
 
 
 def check_count(subjects: int, most: int) -> None:
@@ -108,7 +75,6 @@ def _from_json(body: Subjects, atlas: Atlas, most: int) -> Cohort:
     if kind == "vectors":
         return _standardised(kind, as_table(subjects, kind, nullable=True), body, atlas)
     tables = [as_table(rows, f"subject {number}", nullable=True) for number, rows in enumerate(subjects, 1)]
-    _check_length(max(map(len, tables)))
     return _standardised(kind, tables, body, atlas)
 
 
@@ -141,21 +107,16 @@ def _from_npy(array: np.ndarray, body: Subjects, atlas: Atlas, most: int) -> Coh
         )
     array = array if array.ndim == dimensions else array[None]
     check_count(len(array), most)
-    if dimensions == 3:
-        _check_length(array.shape[1])
     return _standardised(kind, array, body, atlas)
 
 
 def _standardised(kind: str, subjects: Any, body: Subjects, atlas: Atlas) -> Cohort:
+    if kind != "vectors" and max(map(len, subjects)) > limits.TIME_POINTS:
+        raise LimitError(f"A time series has at most {limits.TIME_POINTS:,} points: send its matrix.")
     return standardise(**{kind: subjects}, atlas=atlas, values=body.values, order=body.order)
 
 
-def _check_length(rows: int) -> None:
-    if rows > limits.TIME_POINTS:
-        raise LimitError(f"A time series has at most {limits.TIME_POINTS:,} points: send its matrix.")
-
-
-def _with_facts(cohort: Cohort, body: Subjects) -> Cohort:
+def _add_facts(cohort: Cohort, body: Subjects) -> None:
     """Add what the request says about its subjects."""
     count, phenotype = len(cohort), body.phenotype or {}
     if body.site is not None and body.sites is not None and set(map(str, body.sites)) != {body.site}:
@@ -181,7 +142,6 @@ def _with_facts(cohort: Cohort, body: Subjects) -> Cohort:
         # The reader blanks a flat parcel, which would now pass for a missing one.
         found = [flag for flag in cohort.flags[row] if flag != "missing_parcel" or "flat_parcel" not in flags]
         cohort.flags[row] = list(dict.fromkeys([*flags, *found]))
-    return cohort
 
 
 def _column(values: list[float | bool | str | None]) -> np.ndarray:

@@ -1,5 +1,7 @@
 """What each `/abide` route takes: its options, from a query or a form, and its JSON body."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -176,3 +178,24 @@ BODIES: dict[type[ReadOptions], type[Subjects]] = {
     ClusterOptions: ClusterRequest,
     SiteOptions: SiteRequest,
 }
+
+
+@dataclass
+class Sent:
+    """A request as the service took it in. `query` holds the options that it named, of the route's `kind`.
+
+    Only the worker joins its body's `pieces`. It may hold `most` subjects. `npy_if` says whether it wants
+    .npy back, by whether it is one. An upload or a report comes with a `folder` for its files.
+    """
+
+    kind: type[ReadOptions]
+    query: dict[str, Any]
+    content_type: str
+    pieces: list[bytes]
+    most: int
+    npy_if: dict[bool, bool]
+    folder: Path | None = None
+
+    @property
+    def is_form(self) -> bool:
+        return self.content_type.lower().startswith("multipart/form-data")

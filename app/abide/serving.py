@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import Collection
 from contextlib import nullcontext
+from operator import methodcaller
 from typing import Any
 
 from starlette.requests import Request
 
 from app.abide import worker
 from app.abide.folders import remove_abandoned_uploads, upload_folder
-from app.abide.reading import Sent
-from app.abide.requests import ReadOptions, ReportOptions
+from app.abide.requests import ReadOptions, ReportOptions, Sent, SiteOptions
 from app.http.gate import Memory
 from app.http.requests import unless_gone
+from app.http.responses import wants_npy
 from app.settings import Settings
 from app.store.shelf import Shelf
 from app.workers import Workers
@@ -31,33 +32,32 @@ class Connectomes:
         remove_abandoned_uploads()
         load = worker.model_loader(settings.connectome, settings.device)
         self.workers = Workers("the connectome model", load, WORKERS, memory.require_room)
-        self.description = self.workers.call(worker.describe)
+        self.description = self.workers.call(methodcaller("describe"))
         self._fingerprint, self._shelf, self._memory = self.description["fingerprint"], shelf, memory
         self._report_turn, self._large_turn, self._reports_open = asyncio.Lock(), asyncio.Lock(), 0
 
-    async def run(self, request: Request, work: worker.Work, options: ReadOptions, most: int = 0) -> Any:
-        """A worker reads the request and does `work`, unless the caller leaves. `most` limits subjects."""
+    async def run(self, request: Request, work: worker.Work, options: ReadOptions) -> Any:
+        """A worker reads the request and does `work`, unless the caller leaves."""
         is_report = isinstance(options, ReportOptions)
         if is_report and self._reports_open >= limits.REPORTS_AT_ONCE:
             raise OverloadedError("Other reports are being made: try again shortly.")
+        kind, query = type(options), options.model_dump(include=set(request.query_params))
+        fewer: dict[type, int] = {ReportOptions: limits.REPORT_SUBJECTS, SiteOptions: limits.SITE_SUBJECTS}
+        most, content_type = fewer.get(kind, limits.SUBJECTS), request.headers.get("content-type", "")
+        npy_if = {sent_npy: wants_npy(request, sent_npy) for sent_npy in (False, True)}
+        sent = Sent(kind, query, content_type, [], most, npy_if)
         self._reports_open += is_report
-        pieces: list[bytes] = []
         try:
             async for piece in request.stream():
-                pieces.append(piece)
-            content_type, is_large = (
-                request.headers.get("content-type", ""),
-                sum(map(len, pieces)) > limits.MIB,
-            )
-            query = options.model_dump(include=set(request.query_params))
-            sent = Sent(type(options), query, content_type, pieces, most or limits.SUBJECTS, None)
+                sent.pieces.append(piece)
+            is_large = sum(map(len, sent.pieces)) > limits.MIB
             turn = self._report_turn if is_report else self._large_turn if is_large else None
             return await unless_gone(request, self._run(work, sent, turn))
         finally:
             self._reports_open -= is_report
             # Freeing a large body at once would stop the event loop for 10 ms.
-            while len(pieces) > PIECES_AT_ONCE:
-                del pieces[-PIECES_AT_ONCE:]
+            while len(sent.pieces) > PIECES_AT_ONCE:
+                del sent.pieces[-PIECES_AT_ONCE:]
                 await asyncio.sleep(0)
 
     async def _run(self, work: worker.Work, sent: Sent, turn: asyncio.Lock | None) -> Any:
@@ -68,9 +68,8 @@ class Connectomes:
                 return result
             self._memory.held += len(result.job)  # A small upload can unpack to a large cohort.
             try:
-                return await self.workers.run(
-                    worker.resume, work, result.job, await self._stored(result.sites)
-                )
+                stored = await self._stored(result.sites)
+                return await self.workers.run(worker.resume, work, result.job, stored)
             finally:
                 self._memory.held -= len(result.job)
 

@@ -6,15 +6,16 @@ import shutil
 import sys
 import tempfile
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from app.abide.folders import no_room
-from app.abide.requests import ReadOptions
+from app.abide.folders import needing_room
+from app.abide.requests import ReadOptions, ReportOptions, Sent
+from app.http.errors import invalid
 from cortexserve.atlas import Atlas
 from cortexserve.cohort import Files, read_files
 from cortexserve.connectomes.discovery.filenames import TABLES, extension
@@ -22,26 +23,34 @@ from cortexserve.connectomes.formats.images import load_parcel_image
 from cortexserve.connectomes.phenotype import read_phenotype
 from cortexserve.errors import CortexServeError, InputError, LimitError, as_parameter
 from cortexserve.wire import limits
-from models.connectome.analysis.selection import Listed, read_exclusions
+from models.connectome.analysis.selection import read_exclusions
 
 FILE_FIELDS = ("files", "phenotype", "atlas_image", "exclude")
 LIST_FIELDS, MOST_FIELDS = ("select", "groups", "covariates"), 64
 PACKED = (".npz", ".mat", ".xlsx")
 DEEPEST, LONGEST_NAME = 8, 240
+SEND_FILES = "Send multipart/form-data with one or more files in the field `files`."
+
+Uploaded = dict[str, list[UploadFile]]
 
 
-@dataclass
-class Upload:
-    files: list[UploadFile]
-    phenotype: UploadFile | None
-    atlas_image: UploadFile | None
-    exclude: UploadFile | None
-    fields: dict[str, Any]
+def read_form(sent: Sent, body: bytes, atlas: Atlas, strict: bool) -> tuple[ReadOptions, Files]:
+    """With `strict`, an unreadable file is an error. Otherwise it is listed under the name it came with."""
+    uploaded, fields = _parse(sent.content_type, body)
+    try:
+        options = sent.kind.model_validate(sent.query | fields)
+    except ValidationError as error:
+        raise invalid(error.errors(include_input=False)) from None
+    with needing_room(), tempfile.TemporaryDirectory(dir=sent.folder, ignore_cleanup_errors=True) as scratch:
+        for file in uploaded["exclude"]:
+            if not isinstance(options, ReportOptions):
+                raise InputError("Only /abide/report takes `exclude`.")
+            options._listed = read_exclusions(_save(file, Path(scratch), "exclude", 1))
+        return options, _read(uploaded, Path(scratch), atlas, options, strict)
 
 
-def parse_form(content_type: str, body: bytes) -> Upload:
-    """Fields that a browser sends empty count as absent."""
-    remedy = "Send multipart/form-data with one or more files in the field `files`."
+def _parse(content_type: str, body: bytes) -> tuple[Uploaded, dict[str, Any]]:
+    """The files and the other fields. Those that a browser sends empty count as absent."""
 
     async def whole() -> AsyncGenerator[bytes]:
         yield body
@@ -56,8 +65,8 @@ def parse_form(content_type: str, body: bytes) -> Upload:
     except MultiPartException as error:
         if error.message.startswith("Too many files"):
             raise LimitError(f"A request holds at most {limits.UPLOAD_FILES:,} files: split it.") from None
-        raise InputError(f"The form cannot be read. {error.message} {remedy}") from None
-    files: dict[str, list[UploadFile]] = {name: [] for name in FILE_FIELDS}
+        raise InputError(f"The form cannot be read. {error.message} {SEND_FILES}") from None
+    files: Uploaded = {name: [] for name in FILE_FIELDS}
     fields: dict[str, Any] = {}
     for name, value in form.multi_items():
         if not (value if isinstance(value, str) else value.filename or value.size):
@@ -70,40 +79,23 @@ def parse_form(content_type: str, body: bytes) -> Upload:
             files[name].append(value)
     scans, *others = files.values()
     if not scans or max(map(len, others)) > 1:
-        raise InputError(f"{remedy} `phenotype`, `atlas_image` and `exclude` each take at most one.")
-    table, atlas, exclude = (next(iter(given), None) for given in others)
-    return Upload(scans, table, atlas, exclude, fields)
+        raise InputError(f"{SEND_FILES} `phenotype`, `atlas_image` and `exclude` each take at most one.")
+    return files, fields
 
 
-def read_listed(file: UploadFile, folder: Path) -> list[Listed]:
-    try:
-        return read_exclusions(_save(file, folder, "exclude", 1))
-    except OSError as error:
-        raise no_room(error) from None
-
-
-def read_upload(upload: Upload, folder: Path, atlas: Atlas, options: ReadOptions, strict: bool) -> Files:
-    """With `strict`, an unreadable file is an error. Otherwise it is listed under the name it came with."""
-    try:
-        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-            return _read(upload, Path(scratch), atlas, options, strict)
-    except OSError as error:
-        raise no_room(error) from None
-
-
-def _read(upload: Upload, scratch: Path, atlas: Atlas, options: ReadOptions, strict: bool) -> Files:
-    paths = [_save(file, scratch, "upload", number) for number, file in enumerate(upload.files, 1)]
+def _read(uploaded: Uploaded, scratch: Path, atlas: Atlas, options: ReadOptions, strict: bool) -> Files:
+    paths = [_save(file, scratch, "upload", number) for number, file in enumerate(uploaded["files"], 1)]
     labels = {path.name: f"File {number}" for number, path in reversed(list(enumerate(paths, 1)))}
     try:
         table = atlas_image = None
-        if upload.phenotype:
-            path = _save(upload.phenotype, scratch, "phenotype", 1)
+        for file in uploaded["phenotype"]:
+            path = _save(file, scratch, "phenotype", 1)
             labels.setdefault(path.name, "The phenotype table")
             table = read_phenotype(
                 path, limits.PHENOTYPE_BYTES, id_column=options.id_column, site_column=options.site_column
             )
-        if upload.atlas_image:
-            _check_atlas(atlas_image := _save(upload.atlas_image, scratch, "atlas", 1))
+        for file in uploaded["atlas_image"]:
+            _check_atlas(atlas_image := _save(file, scratch, "atlas", 1))
         files = read_files(
             paths,
             table,

@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 
 import safetensors.numpy
 import safetensors.torch
-from threadpoolctl import threadpool_limits
 
-from app.abide.folders import no_room
-from app.abide.reading import Sent, read_request
+from app.abide.folders import needing_room
+from app.abide.reading import read_request
+from app.abide.requests import Sent
 from cortexserve.cohort import Files
 from models.checkpoints import Checkpoint, load_checkpoint
 from models.connectome import ConnectomeModel, load_connectome_model
@@ -31,29 +31,17 @@ def model_loader(source: str, device: str) -> Callable[[], ConnectomeModel]:
     They wait in a file without a name, which the system may drop from memory and removes when we end.
     """
     if source == Networks.name:
-        return partial(_load, source, device)
+        return partial(load_connectome_model, source, device)
     checkpoint = load_checkpoint(source)
-    try:
-        with tempfile.TemporaryFile() as file:
-            file.write(safetensors.torch.save(checkpoint.tensors))
-            file.flush()
-            weights = pickle.PickleBuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise no_room(error) from None
-    return partial(_load, source, device, replace(checkpoint, tensors={}), weights)
+    with needing_room(), tempfile.TemporaryFile() as file:
+        file.write(safetensors.torch.save(checkpoint.tensors))
+        file.flush()
+        weights = pickle.PickleBuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return partial(_load, replace(checkpoint, tensors={}), weights, source, device)
 
 
-def _load(
-    source: str, device: str, checkpoint: Checkpoint | None = None, weights: Any = None
-) -> ConnectomeModel:
-    threadpool_limits(1, "blas")  # Idle threads would spin on the core that live bins need.
-    if checkpoint is None:
-        return load_connectome_model(source, device)
+def _load(checkpoint: Checkpoint, weights: Any, source: str, device: str) -> ConnectomeModel:
     return from_checkpoint(replace(checkpoint, tensors=safetensors.torch.load(weights)), source, device)
-
-
-def describe(model: ConnectomeModel) -> dict[str, Any]:
-    return model.describe()
 
 
 @dataclass
@@ -62,7 +50,7 @@ class Job(Generic[Options]):
 
     options: Options
     files: Files
-    sent_npy: bool
+    wants_npy: bool
     folder: Path | None = None  # An upload's, which the service removes whatever becomes of the worker.
     stored: dict[str, bytes] | None = None
 
@@ -70,20 +58,16 @@ class Job(Generic[Options]):
         """The stored sites that the subjects name. Ask before long work, since the job may start again."""
         names = {name for name in self.files.cohort.sites if name is not None and name not in model.sites}
         if names and self.stored is None:
-            raise _SitesNeededError(names)
+            raise Paused(names, pickle.dumps(self, protocol=5))
         return {name: safetensors.numpy.load(data) for name, data in (self.stored or {}).items()}
 
 
 @dataclass
-class Paused:
+class Paused(Exception):
     """A job that needs `sites` from the database. It is pickled, so that the service never unpacks it."""
 
     sites: set[str]
     job: bytes
-
-
-class _SitesNeededError(Exception):
-    pass
 
 
 Work = Callable[[ConnectomeModel, Job[Any]], Any]
@@ -91,11 +75,10 @@ Work = Callable[[ConnectomeModel, Job[Any]], Any]
 
 def begin(model: ConnectomeModel, work: Work, sent: Sent) -> Any:
     """The result of `work`, or `Paused`."""
-    job = Job(*read_request(sent, model.atlas), sent.folder)
     try:
-        return work(model, job)
-    except _SitesNeededError as needed:
-        return Paused(needed.args[0], pickle.dumps(job, protocol=5))
+        return work(model, Job(*read_request(sent, model.atlas), sent.folder))
+    except Paused as paused:
+        return paused
 
 
 def resume(model: ConnectomeModel, work: Work, job: bytes, stored: dict[str, bytes]) -> Any:

@@ -1,12 +1,19 @@
 """What the `/abide` routes answer. The service writes these, /docs shows them and the client reads them."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
 
 from cortexserve.wire.flags import Severity
 
 Values = Literal["z", "r"]
 Order = Literal["auto", "upper", "lower", "upper-17", "lower-17"]
+Picked = TypeVar("Picked")
+
+
+def pick(kind: type[Picked], source: object, /, **others: Any) -> Picked:
+    """A dataclass with the fields in `others`, and else with those of `source` that have the same names."""
+    names = (one.name for one in fields(kind) if hasattr(source, one.name))  # type: ignore[arg-type]
+    return kind(**{name: getattr(source, name) for name in names} | others)
 
 
 @dataclass
