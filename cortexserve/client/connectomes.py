@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -17,17 +17,8 @@ from cortexserve.client.transport import Transport, parse
 from cortexserve.cohort import Cohort, Files
 from cortexserve.connectomes.discovery.choices import Choices, Selection
 from cortexserve.errors import InputError, LimitError
+from cortexserve.wire import connectomes as wire
 from cortexserve.wire import limits
-from cortexserve.wire.connectomes import (
-    ClusterAnswer,
-    EmbedAnswer,
-    Member,
-    Order,
-    Qc,
-    QcAnswer,
-    ReadAnswer,
-    Values,
-)
 from cortexserve.wire.flags import describe_flags, severity, why_withheld, withholding_flag
 
 logger = logging.getLogger("cortexserve.client")
@@ -43,29 +34,23 @@ class ConnectomeRoutes:
     def embed(self, data: Data = None, **subjects: Unpack[Subjects]) -> Embedded:
         """Each subject's embedding, score and flags."""
         cohort = self._cohort(data, subjects)
-        answers = self._in_batches("/abide/embed", cohort, EmbedAnswer)
+        answers = self._in_batches("/abide/embed", cohort, wire.EmbedAnswer)
         embeddings = [one.embedding for answer in answers for one in answer.subjects]
         return Embedded(**_per_subject(cohort, answers), embeddings=np.array(embeddings, np.float32))
 
     def qc(self, data: Data = None, *, reconstruction: bool = False, **subjects: Unpack[Subjects]) -> Quality:
         """Each subject's faults and worst parcels; and duplicates, findings on whole sites, and QC-FC."""
         cohort = self._cohort(data, subjects)
-        apart = reconstruction and len(cohort) > limits.RECONSTRUCTIONS
-        answers = self._in_batches("/abide/qc", cohort, QcAnswer, reconstruction=reconstruction and not apart)
-        checks = [one.qc for answer in answers for one in answer.subjects]
-        rebuilt = None
-        if reconstruction:
+        size = request_size(cohort)
+        at_once = reconstruction and len(cohort) <= limits.RECONSTRUCTIONS
+        answers = self._in_batches("/abide/qc", cohort, wire.QcAnswer, reconstruction=at_once)
+        sources: Iterable[wire.QcAnswer] = answers
+        if reconstruction and not at_once:
             # Fewer of these fit in an answer, and the findings on the whole cohort must not be split for it.
-            parts = _batches(cohort, limits.RECONSTRUCTIONS)
-            sources = (
-                (self._post("/abide/qc", part, QcAnswer, reconstruction=True) for part in parts)
-                if apart
-                else answers
-            )
-            rebuilt = np.array(
-                [np.array(one.reconstruction, np.float32) for each in sources for one in each.subjects]
-            )
-        size, whole = request_size(cohort), len(answers) == 1
+            parts = _batches(cohort, min(size, limits.RECONSTRUCTIONS))
+            sources = (self._post("/abide/qc", part, wire.QcAnswer, reconstruction=True) for part in parts)
+        rebuilt = [np.array(one.reconstruction, np.float32) for each in sources for one in each.subjects]
+        checks, whole = [one.qc for answer in answers for one in answer.subjects], len(answers) == 1
         return Quality(
             **_per_subject(cohort, answers),
             review_score=np.array([one.review_score for one in checks], float),
@@ -77,7 +62,7 @@ class ConnectomeRoutes:
             ],
             site_findings=[asdict(finding) for finding in answers[0].site_findings] if whole else None,
             motion=asdict(answers[0].motion) if whole and answers[0].motion else None,
-            reconstruction=rebuilt,
+            reconstruction=np.array(rebuilt) if reconstruction else None,
         )
 
     def explain(
@@ -95,11 +80,12 @@ class ConnectomeRoutes:
         """Subtypes among ten or more subjects, or the finding that there are none."""
         cohort = self._cohort(data, subjects)
         rows, options = _sound_rows(cohort), {"max_clusters": max_clusters, "seed": seed}
-        answer = self._post("/abide/cluster", cohort.take(rows), ClusterAnswer, **options)
+        answer = self._post("/abide/cluster", cohort.take(rows), wire.ClusterAnswer, **options)
         sent = dict(zip(rows, answer.subjects, strict=True))
-        members = [sent.get(row) or Member(name, None, None, []) for row, name in enumerate(cohort.ids)]
-        return Clusters(
-            **{name: value for name, value in vars(answer).items() if name != "subjects"},
+        members = [sent.get(row) or wire.Member(name, None, None, []) for row, name in enumerate(cohort.ids)]
+        return wire.pick(
+            Clusters,
+            answer,
             ids=cohort.ids,
             labels=np.array([-1 if one.cluster is None else one.cluster for one in members]),
             coordinates=np.array([one.coordinates or [np.nan] * 2 for one in members]),
@@ -139,42 +125,32 @@ class ConnectomeRoutes:
         select: Choices | None = None,
         id_column: str | None = None,
         site_column: str | None = None,
-        values: Values | None = None,
-        order: Order = "auto",
+        values: wire.Values | None = None,
+        order: wire.Order = "auto",
         tr: float | None = None,
         confounds: bool = True,
     ) -> Files:
         """Have the service read files or folders. What it leaves out is listed, and logged as a warning."""
         given = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
-        others = {"phenotype": phenotype, "atlas_image": atlas_image}
+        named = {"phenotype": phenotype, "atlas_image": atlas_image}
+        others = {field: Path(path) for field, path in named.items() if path}
         selection = Selection(select)
         # Only the chosen files are sent, so the service need only know which values to keep apart.
         apart = ",".join(f"{key}={value}" for key in selection.apart for value in selection[key]) or None
         form = _form(values=values, order=order, tr=tr, confounds=confounds)
         form |= _form(select=apart, id_column=id_column, site_column=site_column)
         try:
-            files, paths_of, unsent = pack_files(
-                given, {field: Path(path) for field, path in others.items() if path}, selection
-            )
-            answer = self._transport.json("POST", "/abide/read", kind=ReadAnswer, data=form, files=files)
+            files, paths_of, unsent = pack_files(given, others, selection)
+            answer = self._transport.json("POST", "/abide/read", kind=wire.ReadAnswer, data=form, files=files)
         except LimitError as error:
             remedy = (
                 "cortexserve.cohort.read_cohort reads any number on this machine, and gives a Cohort too."
             )
             raise LimitError(f"{error.detail} {remedy}", error.code) from None
-        answer.vectors, answer.phenotype = np.array(answer.vectors, np.float32), _columns(answer.phenotype)
-        cohort = Cohort(
-            **{name: value for name, value in vars(answer).items() if name in Cohort.__annotations__}
-        )
+        vectors = np.array(answer.vectors, np.float32)
+        cohort = wire.pick(Cohort, answer, vectors=vectors, phenotype=_columns(answer.phenotype))
         unreadable = {entry["file"]: entry["reason"] for entry in answer.unreadable}
-        found = Files(
-            cohort,
-            unreadable,
-            answer.rows_without_subject,
-            answer.subjects_without_row,
-            answer.account,
-            answer.columns,
-        )
+        found = wire.pick(Files, answer, cohort=cohort, unreadable=unreadable)
         found.rename(lambda name: paths_of.get(name, name))
         found.account += unsent
         for name in ("unreadable", "rows_without_subject", "subjects_without_row"):
@@ -226,12 +202,12 @@ def _columns(table: dict[str, list[Any]]) -> dict[str, np.ndarray]:
     return {name: np.array(rows, str if isinstance(rows[0], str) else float) for name, rows in table.items()}
 
 
-def _merged_flags(cohort: Cohort, checks: Sequence[Qc | Member]) -> list[list[str]]:
+def _merged_flags(cohort: Cohort, checks: Sequence[wire.Qc | wire.Member]) -> list[list[str]]:
     """The flags of reading, here, and then those of the service."""
     return [list(dict.fromkeys(own + one.flags)) for own, one in zip(cohort.flags, checks, strict=True)]
 
 
-def _per_subject(cohort: Cohort, answers: Sequence[EmbedAnswer | QcAnswer]) -> dict[str, Any]:
+def _per_subject(cohort: Cohort, answers: Sequence[wire.EmbedAnswer | wire.QcAnswer]) -> dict[str, Any]:
     subjects = [one for answer in answers for one in answer.subjects]
     checks = [one.qc for one in subjects]
     flags = _merged_flags(cohort, checks)

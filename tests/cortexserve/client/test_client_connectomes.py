@@ -50,6 +50,14 @@ def test_qc_finds_duplicates_though_reconstructions_come_in_parts(client, monkey
     assert_allclose(result.reconstruction, [one["reconstruction"] for one in answer["subjects"]], atol=1e-5)
 
 
+def test_reconstructions_come_in_parts_that_fit_an_upload(client, monkeypatch):
+    cohort = COHORT.take(slice(6))
+    whole = client.qc(cohort, reconstruction=True)
+    monkeypatch.setattr(limits, "RECONSTRUCTIONS", 5)
+    monkeypatch.setattr(limits, "SUBJECTS", 4)
+    assert_allclose(client.qc(cohort, reconstruction=True).reconstruction, whole.reconstruction, atol=1e-5)
+
+
 def test_a_cohort_past_the_limit_goes_in_batches_and_says_so(client, monkeypatch, caplog):
     cohort = COHORT.take([0, 1, 2, 3, 4, 4, 0])
     whole = client.embed(cohort)
