@@ -88,6 +88,18 @@ def between(low: Number, high: float = math.inf) -> Callable[[str], Number]:
     return convert
 
 
+def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+    """Refuse to write these files of --out over an input, or unasked over anything."""
+    if not next(path for path in outputs[0].absolute().parents if path.exists()).is_dir():
+        raise InputError("--out must be a folder, but it is a file or lies under one.")
+    existing = list(filter(Path.exists, outputs))
+    for path in existing:
+        if any(given.exists() and path.samefile(given) for given in inputs):
+            raise InputError(f"{path}, one of the inputs, has the name of an output: choose another --out.")
+    if existing and not overwrite:
+        raise InputError(f"{existing[0]} exists already. Choose another --out, or pass --overwrite.")
+
+
 def run(main: Callable[[], object]) -> None:
     """Run a command. What a user can mend takes one line, and exits with 1, or with 2 for a wrong option."""
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -3,13 +3,11 @@
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cortexserve.commandline import Parser, between, progress_bar
+from cortexserve.commandline import Parser, between, check_outputs, progress_bar
 from cortexserve.connectomes.options import add_reading_options, reading_options
-from cortexserve.errors import InputError
 
 MOST_LISTED = 20
 
@@ -51,7 +49,7 @@ def run(options: Namespace) -> None:
     tables = [path for path in (phenotype, options.exclude) if path]
     # The new exclusion list holds all that the old one left out, so it may take its place.
     kept = [path for path in tables if path is phenotype or path.resolve() != (out / EXCLUDE).resolve()]
-    _check_outputs(outputs, [*files, *kept], overwrite)
+    check_outputs(outputs, [*files, *kept], overwrite)
     listed = read_exclusions(options.exclude) if options.exclude else None
     model = load_connectome_model(options.checkpoint, options.device) if options.checkpoint else None
 
@@ -76,23 +74,11 @@ def run(options: Namespace) -> None:
         settings = {name: getattr(options, name) for name in asked}
         results = analyse(inputs, model, exclude=listed, progress=progress, **settings)
         progress("Writing", 0, 1)
-        _check_outputs(outputs, [], overwrite)  # Another run may have finished meanwhile.
+        check_outputs(outputs, [], overwrite)  # Another run may have finished meanwhile.
         summary = results.summary
         summary["report"] = str(out / REPORT)
         replace_outputs(out, outputs, results)
     print(json.dumps(summary, indent=2) if options.json else "\n".join(map(_printable, _describe(summary))))
-
-
-def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
-    folder, existing = outputs[0].parent, [path for path in outputs if path.exists()]
-    if not next(path for path in (folder, *folder.absolute().parents) if path.exists()).is_dir():
-        raise InputError("--out must be a folder, but it is a file or lies under one.")
-    given = {path.resolve() for path in inputs}
-    for path in existing:
-        if path.resolve() in given:
-            raise InputError(f"The input {path} has the name of an output. Choose another --out.")
-    if existing and not overwrite:
-        raise InputError(f"{existing[0]} exists. Choose another --out, or replace it with --overwrite.")
 
 
 def _describe(found: dict[str, Any]) -> list[str]:

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cortexserve.commandline import Parser
+from cortexserve.commandline import Parser, check_outputs
 from cortexserve.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,7 +42,10 @@ def run(options: Namespace) -> None:
 
     recording, calibration_s, seconds = options.recording, options.calibration_s, options.seconds
     check_seconds(**{"--calibration-s": calibration_s, "--seconds": 1 if seconds is None else seconds})
-    out = _choose_folder(options.out, recording, options.overwrite)
+    names = (Path(f"{recording.stem}-replay{f'-{n}' if n > 1 else ''}") for n in count(1))
+    out = options.out or next(name for name in names if not name.exists())
+    outputs = [out / name for name in FILES]
+    check_outputs(outputs, [recording], options.overwrite)
     with Client(options.url, retry_s=5) as client:
         served = client.models()["decoders"]
         if (decoder := served.get(options.decoder or next(iter(served)))) is None:
@@ -66,25 +69,11 @@ def run(options: Namespace) -> None:
             predictions, scores = stream(session, rest, len(start), options.real_time, options.feedback)
     inputs = {"recording": str(recording), "decoder": decoder["name"], "calibration": asdict(report)}
     summary = inputs | scores | {"out": str(out)}
-    save_results([out / name for name in FILES], predictions, summary)
+    save_results(outputs, predictions, summary)
     if options.json:
         print(json.dumps(summary))
     else:
         _show(summary)
-
-
-def _choose_folder(out: Path | None, recording: Path, overwrite: bool) -> Path:
-    if out is None:
-        names = (Path(f"{recording.stem}-replay{f'-{n}' if n > 1 else ''}") for n in count(1))
-        return next(name for name in names if not name.exists())
-    if next(path for path in (out, *out.absolute().parents) if path.exists()).is_file():
-        raise InputError(f"--out must be a folder, and {out} is a file or lies in one.")
-    for path in (out / name for name in FILES):
-        if path.resolve() == recording.resolve():
-            raise InputError(f"The results would replace the recording {path}: choose another --out.")
-        if path.exists() and not overwrite:
-            raise InputError(f"{path} exists already. Choose another --out, or pass --overwrite.")
-    return out
 
 
 def _split(day: "Recording", calibration_s: float, seconds: float | None) -> tuple["Recording", "Recording"]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cortexserve.commandline import track
+from cortexserve.commandline import check_outputs, track
 from cortexserve.errors import InputError
 from cortexserve.recording import Fields, Recording, read_recordings, write_recording
 from cortexserve.recording.files import find_recordings
@@ -30,11 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         progress=lambda files: track(files, "Reading"),
     )
     targets = [out / f"{recording.name}{suffix}" for recording in recordings]
-    for target in filter(Path.exists, targets):
-        if any(target.samefile(file) for file in files):
-            raise InputError(f"{target} is one of the inputs. Choose another folder for --out.")
-        if not arguments.overwrite:
-            raise InputError(f"{target} exists already. Choose another --out, or pass --overwrite.")
+    check_outputs(targets, files, arguments.overwrite)
     for target, recording in zip(targets, recordings, strict=True):
         write_recording(target, recording, overwrite=arguments.overwrite)
         print(f"{target}: {_summary(recording)}")
