@@ -6,7 +6,6 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from app.decoding.served import decoded
 from app.workers import Workers
@@ -32,7 +31,6 @@ def start_workers(decoders: Mapping[str, Decoder], admit: Callable[[], None]) ->
 
 
 def _load(pickled: Mapping[str, bytes]) -> Decoders:
-    threadpool_limits(1, "blas")  # which leaves a core to live bins
     return cache(lambda name: pickle.loads(pickled[name]))
 
 

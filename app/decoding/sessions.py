@@ -229,6 +229,7 @@ class Sessions:
                 async with self._bins(name, always=True):
                     self._switch(name, fit)
             outcome = {
+                "session": name,
                 "decoder": fit.report.decoder,
                 "applied": fit.report.applied,
                 "r2": fit.report.r2_after,
@@ -236,12 +237,8 @@ class Sessions:
                 "problems": [problem.code for problem in fit.report.problems],
             }
             # A run of learning is one event, as it is one entry of the history.
-            level = (
-                logging.DEBUG
-                if fit.continues(stored) or _identity(fit) == _identity(stored)
-                else logging.INFO
-            )
-            logger.log(level, "calibration", extra={"session": name, **outcome})
+            routine = fit.continues(stored) or _identity(fit) == _identity(stored)
+            logger.log(logging.DEBUG if routine else logging.INFO, "calibration", extra=outcome)
             return fit
 
     async def undo(self, name: str) -> Fit:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from cortexserve.wire.frames import NPY_TYPE
@@ -31,13 +30,7 @@ def asks(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def describe(app: FastAPI) -> dict[str, Any]:
-    spec = get_openapi(
-        title=app.title,
-        version=app.version,
-        description=app.description,
-        routes=app.routes,
-        tags=app.openapi_tags,
-    )
+    spec = FastAPI.openapi(app)
     spec["components"]["securitySchemes"] = {"key": KEY}
     spec["security"] = [{"key": []}, {}]
     for path in spec["paths"].values():

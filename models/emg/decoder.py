@@ -101,11 +101,7 @@ class Calibration:
     @property
     def resting(self) -> np.ndarray:
         """The output at rest. If it was not measured, the nearest to zero."""
-        return (
-            np.clip(0, self.readout.low, self.readout.high).astype(np.float32)
-            if self.rest is None
-            else self.rest
-        )
+        return self.readout.low.clip(0).clip(max=self.readout.high) if self.rest is None else self.rest
 
     def inputs(self, spikes: np.ndarray) -> np.ndarray:
         """The rig's counts (bins, width) as the decoder takes them."""

@@ -123,11 +123,8 @@ class DecoderUnit(ez.Unit):
     async def on_feedback(self, message: AxisArray) -> None:
         if self.STATE.last is None or not message.data.size:
             return
-        session, (start, first_s), (emg, step, began_s) = (
-            self.STATE.session,
-            self.STATE.last,
-            _samples(message),
-        )
+        session, (start, first_s) = self.STATE.session, self.STATE.last
+        emg, step, began_s = _samples(message)
         if not math.isclose(step, session.bin_size_s, rel_tol=1e-3):
             raise InputError(f"Feedback must come in the model's bins of {session.bin_size_s * 1000:g} ms.")
         first = start + round((began_s - first_s) / step)

@@ -33,26 +33,21 @@ class State:
     ) -> "State":
         """It keeps the `old` one's last bins if they have the same columns, since their feedback may
         follow."""
-        same = old and (old.calibration.layout, old.calibration.width) == (
-            calibration.layout,
-            calibration.width,
-        )
-        monitor = DriftMonitor(calibration, calibrated)
-        return cls(
-            calibration, decoder.start(calibration.layout), monitor, old.trail if old and same else None
-        )
+        state = cls(calibration, decoder.start(calibration.layout), DriftMonitor(calibration, calibrated))
+        columns = calibration.layout, calibration.width
+        if old and (old.calibration.layout, old.calibration.width) == columns:
+            state.trail = old.trail
+        return state
 
     def copy(self) -> "State":
         return replace(self, monitor=copy.deepcopy(self.monitor), trail=copy.deepcopy(self.trail))
 
     def fade_to(self, calibration: Calibration) -> None:
+        old, self.calibration = self.calibration, calibration
         if self.trail:
-            self.fading = ((self.calibration.readout, self._fade_bins), *self.fading)
-        if not np.array_equal(
-            np.asarray(calibration.watched_rate), np.asarray(self.calibration.watched_rate)
-        ):
+            self.fading = ((old.readout, self._fade_bins), *self.fading)
+        if not np.array_equal(np.asarray(calibration.watched_rate), np.asarray(old.watched_rate)):
             self.monitor = DriftMonitor(calibration, calibrated=True)
-        self.calibration = calibration
 
     def take(self, start: int, counts: np.ndarray, step: Step) -> np.ndarray:
         """Move on past the bins from number `start`, and give their EMG."""

@@ -3,14 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cortexserve.errors import InputError
-from cortexserve.recording import Recording, match_names
+from cortexserve.recording import Recording
 from models.emg.calibration.matching import Rig
 from models.emg.decoder import Layout, arrange
 from models.emg.decoders.loading import EmgUnits
@@ -40,13 +39,7 @@ def unit_columns(recording: Recording, layout: Layout, owner: str = "the decoder
 def in_layout(recording: Recording, layout: Layout) -> Recording:
     """The recording with the layout's units and muscles, in its order. Absent muscles are missing EMG."""
     spikes = arrange(recording.spikes, unit_columns(recording, layout))
-    columns = match_names(recording.muscles, layout.muscles)
-    outputs: dict[str, Any] = {
-        name: np.where(columns >= 0, values[:, columns], np.nan)
-        for name, values in {"emg": recording.emg, "decoded": recording.decoded}.items()
-        if values is not None
-    }
-    return replace(recording, spikes=spikes, muscles=layout.muscles, unit_ids=layout.unit_ids, **outputs)
+    return replace(recording.with_muscles(layout.muscles), spikes=spikes, unit_ids=layout.unit_ids)
 
 
 def training_parts(recordings: Sequence[Recording], holdout: float) -> list[Recording]:

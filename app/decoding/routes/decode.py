@@ -106,10 +106,8 @@ def _parse(content: bytes, start: int | None) -> tuple[np.ndarray, int | None]:
     try:
         live = _LIVE_BODY.decode(content)
         [width] = set(map(len, live.spikes))
-        spikes, given = (
-            np.frombuffer(b"".join(map(bytes, live.spikes)), np.uint8).reshape(-1, width),
-            live.start,
-        )
+        spikes = np.frombuffer(b"".join(map(bytes, live.spikes)), np.uint8).reshape(-1, width)
+        given = live.start
     except (ValueError, RecursionError):  # whatever is not plainly right is read again, to name its fault
         body = parse_json(content, DecodeBody)
         spikes, given = body.spikes, body.start

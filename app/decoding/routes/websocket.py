@@ -121,9 +121,8 @@ class _Connection:
             while await self._behind.wait():
                 _, start, counts = self._backlog.popleft()
                 self._backlog_bytes -= counts.size
-                await self.send(
-                    await (self._hear(counts.tobytes()) if start is None else self._decode(start, counts))
-                )
+                answering = self._hear(counts.tobytes()) if start is None else self._decode(start, counts)
+                await self.send(await answering)
                 if not self._backlog:
                     self._behind.clear()
 
@@ -148,9 +147,8 @@ class _Connection:
 
     async def send(self, frames: list[bytes | str]) -> None:
         for frame in frames:
-            await (
-                self._socket.send_text(frame) if isinstance(frame, str) else self._socket.send_bytes(frame)
-            )
+            kind = "text" if isinstance(frame, str) else "bytes"
+            await self._socket.send({"type": "websocket.send", kind: frame})
 
     def _frames(self, answer: Decoded, units: int) -> list[bytes | str]:
         frames: list[bytes | str] = []
@@ -175,11 +173,5 @@ def _refusal(start: int | None, error: Exception, **fields: Any) -> str:
 def _news(told: Status | Decoded, units: int | None) -> tuple[Any, ...]:
     """What is worth a text frame when it changes. The shift wanders, so only its tenths count."""
     drift = told.drift
-    moved = (
-        drift.reason,
-        drift.signal_lost,
-        drift.silent_units,
-        drift.noisy_units,
-        int((drift.shift or 0) * 10),
-    )
-    return told.decoder, told.calibrated, units, told.muscles, moved
+    faults = drift.reason, drift.signal_lost, drift.silent_units, drift.noisy_units
+    return told.decoder, told.calibrated, units, told.muscles, faults, int((drift.shift or 0) * 10)

@@ -101,10 +101,8 @@ def refine(network: Adaptable, windows: Windows, start: np.ndarray) -> np.ndarra
     pull = np.float32(PULL / max(1, windows.minutes) ** 0.5)
     for step in range(1, STEPS + 1):
         rows = windows.drawn(BATCH_BINS, among)
-        inputs = windows.inputs[rows]
-        inputs *= (windows.random.random(inputs[:, :1].shape, np.float32) >= DROPOUT) / np.float32(
-            1 - DROPOUT
-        )
+        kept = windows.random.random((len(rows), 1, len(start)), np.float32) >= DROPOUT
+        inputs = windows.inputs[rows] * (kept / np.float32(1 - DROPOUT))
         trace = network.trace(inputs @ (start + change))
         scored = known[rows]
         scored[:, : windows.settling] = False

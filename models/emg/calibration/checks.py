@@ -66,16 +66,12 @@ def lag_behind_units(bins: Bins, r2: float) -> Problem | None:
     counts = np.where(bins.live[:, None], np.sqrt(bins.spikes.clip(max=15), dtype=np.float32), np.nan)
     # Summed to about 50 ms, which leaves less noise and less work.
     size = max(1, round(0.05 / bin_size_s))
-    units, emg = (
-        _quick(
-            part[: len(part) // size * size].reshape(-1, size, part.shape[1]).sum(axis=1), size * bin_size_s
-        )
-        for part in (standard(counts), standard(bins.emg))
-    )
-    lags = _lags(len(emg), size * bin_size_s)
-    coupling = np.array(
-        [((early.T @ late) ** 2).sum() / len(late) for early, late in _shifted(units, emg, lags)]
-    )
+    step_s, whole = size * bin_size_s, len(counts) // size * size
+    parts = (standard(part)[:whole].reshape(-1, size, part.shape[1]) for part in (counts, bins.emg))
+    units, emg = (_quick(part.sum(axis=1), step_s) for part in parts)
+    lags = _lags(len(emg), step_s)
+    pairs = _shifted(units, emg, lags)
+    coupling = np.array([((early.T @ late) ** 2).sum() / len(late) for early, late in pairs])
     chance = np.median(coupling)
     # With few pairs of a unit and a muscle, chance itself varies more from lag to lag.
     clear = chance * max(CLEAR_COUPLING, 7 * np.sqrt(2 / (units.shape[1] * emg.shape[1])))
@@ -120,9 +116,7 @@ def is_still(emg: np.ndarray | None, output: np.ndarray, usual: Evidence) -> boo
 def is_still_alone(emg: np.ndarray, r2: float) -> bool:
     totals = np.where(np.isfinite(emg), emg, moments(emg)[1]).sum(axis=1)
     low, high = np.quantile(totals, [0.05, 0.95])
-    return bool(
-        r2 < POOR_FIT and np.abs([low, high]).max() < 2 * np.abs([low, high]).min() and low * high > 0
-    )
+    return bool(r2 < POOR_FIT and (high < 2 * low if low > 0 else 2 * high < low))
 
 
 def screen(
@@ -152,9 +146,8 @@ def screen(
         return [fault], faulty
     if agreement(sound, output) < 0.9 * expected and (fault := swapped_muscles(bins, output)):
         return [fault], faulty
-    if moments((sound - output) ** 2)[1][~faulty].sum() > max(
-        moments(sound)[2].sum(), usual.emg_variance.sum()
-    ):
+    error = moments((sound - output) ** 2)[1][~faulty].sum()
+    if error > max(moments(sound)[2].sum(), usual.emg_variance.sum()):
         trust = max(trust, TRUST_IF_FAR)
     detail = "The EMG has little to do with what the session decodes: check that it belongs to these spikes."
     return [Problem("emg_unrelated", detail)] if many or found < trust * expected else [], faulty
@@ -203,10 +196,7 @@ def unused(bins: Bins, muscles: np.ndarray) -> list[Problem]:
     """Name the muscles whose EMG is left out: these, those that were stuck, and those that had none."""
     missing = ~np.isfinite(bins.labels).any(axis=0) & ~bins.stuck & ~muscles
     causes = {
-        "emg_channel_faulty": (
-            bins.stuck | muscles,
-            "is flat, railed or noise: check the electrode",
-        ),
+        "emg_channel_faulty": (bins.stuck | muscles, "is flat, railed or noise: check the electrode"),
         "emg_channel_missing": (missing, "is missing"),
     }
     return [

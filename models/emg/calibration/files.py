@@ -108,9 +108,8 @@ def dump_calibration(decoder: Decoder, fit: Fit) -> bytes:
     layout, width = calibration.layout, calibration.width
     facts = _Facts(FORMAT_VERSION, decoder.fingerprint, made_at, layout, width, report, *since_format_2)
     arrays = {**vars(calibration.statistics), **vars(calibration.readout), **evidence}
-    arrays |= {name: getattr(calibration, name) for name in OPTIONAL} | {
-        "adapter": calibration.scaling.adapter
-    }
+    arrays |= {name: getattr(calibration, name) for name in OPTIONAL}
+    arrays["adapter"] = calibration.scaling.adapter
     arrays = {name: array for name, array in arrays.items() if array is not None}
     if "columns" in arrays:
         arrays["columns"] = arrays["columns"].astype(np.int64)
@@ -137,11 +136,14 @@ def load_calibration(decoder: Decoder, data: bytes) -> Fit:
             )
         if not (_are_plausible(facts) and _fit_together(decoder, facts, arrays)):
             raise ValueError
+        # An idle session is smaller with the checkpoint's own layout, and without safetensors' buffers.
+        return _gather(decoder, facts, {name: array.copy() for name, array in arrays.items()})
     except (SafetensorError, msgspec.MsgspecError, ValueError, KeyError, TypeError, RecursionError):
         raise InputError("This is not a calibration that cortexserve exported, or it is damaged.") from None
-    # An idle session is smaller with the checkpoint's own layout, and without safetensors' buffers.
-    layout = own.layout if own else facts.layout
-    arrays = {name: array.copy() for name, array in arrays.items()}
+
+
+def _gather(decoder: Decoder, facts: _Facts, arrays: dict[str, np.ndarray]) -> Fit:
+    layout = decoder.uncalibrated.layout if decoder.uncalibrated else facts.layout
     parts = arrays | dict(zip(EVIDENCE_FIGURES, facts.evidence or (), strict=False))
 
     def gathered(kind: Any) -> Any:
@@ -149,10 +151,8 @@ def load_calibration(decoder: Decoder, data: bytes) -> Fit:
 
     statistics, evidence = gathered(UnitStatistics), gathered(Evidence) if facts.evidence else None
     scaling = replace(decoder.scaling(statistics), adapter=arrays.get("adapter"))
-    optional: Any = {name: arrays.get(name) for name in OPTIONAL} | {
-        "evidence": evidence,
-        "emg_names": facts.emg_names,
-    }
+    optional: Any = {name: arrays.get(name) for name in OPTIONAL}
+    optional |= {"evidence": evidence, "emg_names": facts.emg_names}
     calibration = Calibration(layout, statistics, scaling, gathered(Readout), facts.width, **optional)
     return Fit(calibration, replace(facts.report, muscles=layout.muscles), facts.made_at, facts.readout_at)
 
@@ -184,41 +184,30 @@ def _are_plausible(facts: _Facts) -> bool:
 
 
 def _fit_together(decoder: Decoder, facts: _Facts, arrays: Mapping[str, np.ndarray]) -> bool:
-    layout, columns = facts.layout, arrays.get("columns")
-    units, muscles = layout.units, len(layout.muscles)
+    layout, units, muscles = facts.layout, facts.layout.units, len(facts.layout.muscles)
+    sized = 1 <= units <= MAX_UNITS and 1 <= muscles <= MAX_MUSCLES
     if decoder.uncalibrated:
         features = len(decoder.uncalibrated.readout.weights)
-    elif 1 <= units <= MAX_UNITS and 1 <= muscles <= MAX_MUSCLES:
+    elif sized and BIN_SIZES_S[0] <= layout.bin_size_s <= BIN_SIZES_S[1]:
         features = decoder.start(layout).size
     else:
         return False
-
-    def holds(name: str, shape: tuple[int, ...], low: float, high: float, dtype: Any = np.float32) -> bool:
-        array = arrays[name]
-        return (
-            array.shape == shape and array.dtype == dtype and bool(((low <= array) & (array <= high)).all())
-        )
-
-    any_value = -LARGEST_VALUE, LARGEST_VALUE
-    return (
-        (decoder.uncalibrated is not None or BIN_SIZES_S[0] <= layout.bin_size_s <= BIN_SIZES_S[1])
-        and (
-            facts.width == units if columns is None else holds("columns", (units,), -1, facts.width - 1, "i8")
-        )
-        and all(holds(name, (units,), 0, MAX_COUNT) for name in ("rate", "root_mean", "root_deviation"))
-        and holds("second_variance", (units,), 0, LARGEST_VARIANCE)
-        and all(holds(name, (muscles,), *any_value) for name in ("scale", "bias", "low", "high"))
-        and holds("weights", (features, muscles), *any_value)
-        and ("rest" not in arrays or holds("rest", (muscles,), *any_value))
-        and ("watched_rate" not in arrays or holds("watched_rate", (units,), 0, MAX_COUNT))
-        and ("adapter" not in arrays or holds("adapter", (units, units), -LARGEST_MIX, LARGEST_MIX))
-        and (
-            facts.evidence is None
-            or (
-                holds("mean", (features,), *any_value)
-                and holds("axes", (min(len(arrays["axes"]), features), features), *any_value)
-                and holds("emg_mean", (muscles,), *any_value)
-                and all(holds(name, (muscles,), 0, LARGEST_VALUE) for name in ("emg_variance", "error"))
-            )
-        )
-    )
+    # Each array's shape and range. `_gather` fails if one that is needed is absent.
+    signed = -LARGEST_VALUE, LARGEST_VALUE
+    rules: dict[tuple[str, ...], tuple[tuple[int, ...], float, float]] = {
+        ("columns",): ((units,), -1, facts.width - 1),
+        ("rate", "root_mean", "root_deviation", "watched_rate"): ((units,), 0, MAX_COUNT),
+        ("second_variance",): ((units,), 0, LARGEST_VARIANCE),
+        ("adapter",): ((units, units), -LARGEST_MIX, LARGEST_MIX),
+        ("scale", "bias", "low", "high", "rest", "emg_mean"): ((muscles,), *signed),
+        ("emg_variance", "error"): ((muscles,), 0, LARGEST_VALUE),
+        ("weights",): ((features, muscles), *signed),
+        ("mean",): ((features,), *signed),
+        ("axes",): ((min(len(arrays.get("axes", ())), features), features), *signed),
+    }
+    for names, (shape, low, high) in rules.items():
+        for name in arrays.keys() & names:
+            array, dtype = arrays[name], np.int64 if name == "columns" else np.float32
+            if array.shape != shape or array.dtype != dtype or not ((low <= array) & (array <= high)).all():
+                return False
+    return "columns" in arrays or facts.width == units

@@ -136,11 +136,8 @@ def _with_emg(decoder: Decoder, bins: Bins, request: CalibrationRequest, current
     if trial.faults and any(fault.code == "emg_misaligned" for fault in afresh.faults):
         return afresh.outcome()
     same_spikes = np.array_equal(bins.statistics.rate, current.calibration.statistics.rate)
-    if (
-        same_spikes
-        and len(bins) == current.report.bins
-        and not (trial.faults or afresh.faults or trial.faulty.any())
-    ):
+    same_bins = same_spikes and len(bins) == current.report.bins
+    if same_bins and not (trial.faults or afresh.faults or trial.faulty.any()):
         # As when a request is sent again, which must not count its bins twice.
         return afresh.outcome("They are the bins that the calibration in force was fitted on.")
     if not afresh.faults and (reason := trial.reason_to_give_way(afresh.report)):
@@ -239,12 +236,10 @@ class _Afresh:
         own = self._decoder.uncalibrated
         output = own.readout(*bins.through(self._decoder, self._plain.scaling)) if own else None
         # A checkpoint whose own output follows the EMG in step knows better than the units do.
-        in_step = output is not None and checks.agreement(bins.labels, output) > checks.FOLLOWS
-        fault = (
-            checks.lag_behind_output(bins, output)
-            if output is not None and in_step
-            else checks.lag_behind_units(bins, score)
-        )
+        if output is not None and checks.agreement(bins.labels, output) > checks.FOLLOWS:
+            fault = checks.lag_behind_output(bins, output)
+        else:
+            fault = checks.lag_behind_units(bins, score)
         if fault:
             return [fault]
         if checks.is_still_alone(bins.labels, score):

@@ -124,13 +124,9 @@ class StreamStepper:
 
         self._decay = expit(by_layer("decay_logit"))
         gain = (1 - self._decay) / 2
-        self._embed, self._head, self._spike_head = (
-            weights[f"{name}.weight"] for name in ("embed", "emg_head", "spike_head")
-        )
-        self._expand, self._contract = (
-            by_layer("expand.weight") * gain[..., None],
-            by_layer("contract.weight"),
-        )
+        self._embed, self._head = weights["embed.weight"], weights["emg_head.weight"]
+        self._expand = by_layer("expand.weight") * gain[..., None]
+        self._contract, self._spike_head = by_layer("contract.weight"), weights["spike_head.weight"]
         expanding = self._expand, by_layer("expand.bias") * gain, self._decay
         rest = self._contract, by_layer("contract.bias"), self._head, weights["emg_head.bias"]
         self._weights = [*map(kernels.aligned, [self._embed, weights["embed.bias"], *expanding, *rest])]
@@ -146,9 +142,8 @@ class StreamStepper:
         return after, features, prediction
 
     def trace(self, inputs: np.ndarray) -> Trace:
-        levels, features, prediction = self._run(
-            np.zeros((len(inputs), *self._decay.shape), np.float32), inputs
-        )
+        fresh = np.zeros((len(inputs), *self._decay.shape), np.float32)
+        levels, features, prediction = self._run(fresh, inputs)
 
         def back(by_prediction: np.ndarray) -> np.ndarray:
             by_latent = by_prediction[:, ::-1] @ self._head
