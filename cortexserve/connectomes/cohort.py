@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ OCCASION = re.compile(
     r"(\bsub-[a-z0-9]+)_[a-z]+-[^#]*$|[_-](?:(?:ses|run|task)-[a-z0-9]+|(?:ses|session|run|visit|condition)[_-]?\d+)",
     re.IGNORECASE,
 )
-
-
-def _unset() -> np.ndarray:
-    return np.empty(0)
+# A cohort's fields with an entry for each scan, beside its phenotype.
+LISTS = ("ids", "read_as", "flags", "sites", "files")
+ARRAYS = ("vectors", "labels", "n_timepoints", "mean_fd")
 
 
 @dataclass
@@ -35,10 +34,10 @@ class Cohort:
     vectors: np.ndarray
     read_as: list[str] = field(default_factory=list)
     flags: list[list[str]] = field(default_factory=list)
-    labels: np.ndarray = field(default_factory=_unset)
+    labels: np.ndarray = field(default_factory=lambda: np.empty(0))
     sites: list[str | None] = field(default_factory=list)
-    n_timepoints: np.ndarray = field(default_factory=_unset)
-    mean_fd: np.ndarray = field(default_factory=_unset)
+    n_timepoints: np.ndarray = field(default_factory=lambda: np.empty(0))
+    mean_fd: np.ndarray = field(default_factory=lambda: np.empty(0))
     phenotype: dict[str, np.ndarray] = field(default_factory=dict)
     files: list[list[str]] = field(default_factory=list)
     named_atlas: Atlas | None = None
@@ -72,19 +71,10 @@ class Cohort:
     def take(self, indices: Any) -> "Cohort":
         """A copy of the scans that `indices` picks: numbers, a mask or a slice."""
         rows = np.arange(len(self))[indices]
-        return Cohort(
-            [self.ids[row] for row in rows],
-            self.vectors[rows],
-            [self.read_as[row] for row in rows],
-            [list(self.flags[row]) for row in rows],
-            self.labels[rows],
-            [self.sites[row] for row in rows],
-            self.n_timepoints[rows],
-            self.mean_fd[rows],
-            {name: column[rows] for name, column in self.phenotype.items()},
-            [self.files[row] for row in rows],
-            self.named_atlas,
-        )
+        taken: dict[str, Any] = {name: [getattr(self, name)[row] for row in rows] for name in LISTS}
+        taken |= {name: getattr(self, name)[rows] for name in ARRAYS}
+        taken["flags"] = [list(flags) for flags in taken["flags"]]
+        return replace(self, **taken, phenotype={name: cells[rows] for name, cells in self.phenotype.items()})
 
 
 @dataclass
@@ -114,20 +104,10 @@ def concatenate(cohorts: Sequence[Cohort]) -> Cohort:
     """One cohort of all the scans. A phenotype column that some lack is unknown for those."""
     if len(cohorts) == 1:
         return cohorts[0]
-    names = dict.fromkeys(name for cohort in cohorts for name in cohort.phenotype)
-    return Cohort(
-        [name for cohort in cohorts for name in cohort.ids],
-        np.concatenate([cohort.vectors for cohort in cohorts]),
-        [text for cohort in cohorts for text in cohort.read_as],
-        [flags for cohort in cohorts for flags in cohort.flags],
-        np.concatenate([cohort.labels for cohort in cohorts]),
-        [site for cohort in cohorts for site in cohort.sites],
-        np.concatenate([cohort.n_timepoints for cohort in cohorts]),
-        np.concatenate([cohort.mean_fd for cohort in cohorts]),
-        {name: _column(cohorts, name) for name in names},
-        [files for cohort in cohorts for files in cohort.files],
-        cohorts[0].named_atlas,
-    )
+    joined: dict = {name: [item for one in cohorts for item in getattr(one, name)] for name in LISTS}
+    joined |= {name: np.concatenate([getattr(one, name) for one in cohorts]) for name in ARRAYS}
+    columns = dict.fromkeys(name for cohort in cohorts for name in cohort.phenotype)
+    return replace(cohorts[0], **joined, phenotype={name: _column(cohorts, name) for name in columns})
 
 
 def _column(cohorts: Sequence[Cohort], name: str) -> np.ndarray:
