@@ -76,8 +76,8 @@ def to_cohort(
     cohort.read_as = [text + note for text in cohort.read_as]
     if not facts:
         return cohort, used
-    known = interpret(facts, ids, named)
-    return with_facts(cohort, known, np.arange(count)), used | known.columns
+    known, columns = interpret(facts, ids, named)
+    return with_facts(cohort, known, np.arange(count)), used | columns
 
 
 def _facts_for(lists: dict[str, list[str]], count: int) -> dict[str, list[str]]:

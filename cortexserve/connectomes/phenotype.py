@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cortexserve.connectomes.cohort import Cohort, Files
-from cortexserve.connectomes.formats.columns import (
-    Facts,
-    examples,
-)
+from cortexserve.connectomes.formats.columns import examples
 from cortexserve.connectomes.formats.subjects import Phenotype, read_phenotype
 from cortexserve.errors import InputError
 
@@ -71,7 +68,7 @@ def join_tables(cohort: Cohort, tables: Sequence[Phenotype], must_match: bool) -
         if len(tables) > 1:
             stated = _agreeing(stated or Cohort(cohort.ids, cohort.vectors), table, rows)
         files.cohort = with_facts(files.cohort, table.facts, rows)
-        files.columns |= ({"id": column} if column else {}) | table.facts.columns
+        files.columns |= ({"id": column} if column else {}) | table.columns
         used += [table.path] if table.path else []
         matched |= rows >= 0
         if column:
@@ -123,8 +120,8 @@ def _known(cohort: Cohort) -> dict[str, Any]:
 
 def _match(cohort: Cohort, table: Phenotype, scope: list[bool], must_match: bool) -> tuple[str, np.ndarray]:
     """The first id column that matches any scan, and each scan's row in it, or -1."""
-    if table.ids is None:
-        if len(table.facts.labels) != len(cohort) or not all(map(_is_numbered_row, cohort.ids)):
+    if not table.id_columns:
+        if len(table.facts) != len(cohort) or not all(map(_is_numbered_row, cohort.ids)):
             raise InputError(
                 "The phenotype table has no id column. Name it with", option="id_column", value="NAME"
             )
@@ -147,7 +144,8 @@ def _match(cohort: Cohort, table: Phenotype, scope: list[bool], must_match: bool
             "no_match",
             option="id_column",
             value="NAME",
-            quote=f"Its ids are like {table.ids[0][:40]!r}, and the subjects' like {cohort.ids[0][:60]!r}.",
+            quote=f"Its ids are like {table.facts.ids[0][:40]!r}, "
+            f"and the subjects' like {cohort.ids[0][:60]!r}.",
         )
     return "", rows
 
@@ -196,12 +194,12 @@ def _row_of(name: str, session: str, table: Phenotype, ids: list[str], index: Ma
     return rows[0] if rows else -1
 
 
-def _same(facts: Facts, first: int, second: int) -> bool:
+def _same(facts: Cohort, first: int, second: int) -> bool:
     columns: list = [facts.labels, facts.sites, facts.n_timepoints, facts.mean_fd, *facts.phenotype.values()]
     return all(str(column[first]) == str(column[second]) for column in columns)  # As text, NaN equals NaN.
 
 
-def with_facts(cohort: Cohort, facts: Facts, rows: np.ndarray) -> Cohort:
+def with_facts(cohort: Cohort, facts: Cohort, rows: np.ndarray) -> Cohort:
     """`cohort` with the facts of `rows`, in which -1 stands for no row."""
 
     def picked(column: np.ndarray) -> np.ndarray:

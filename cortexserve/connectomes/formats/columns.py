@@ -3,11 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from cortexserve.connectomes.cohort import Cohort
 from cortexserve.connectomes.formats.cells import MISSING, to_number
 from cortexserve.errors import InputError
 
@@ -42,18 +42,6 @@ COHORT_LABELS, KEPT_APART = "ASD (y)", "\0"
 SAYS_AUTISM = re.compile(r"(is|has|dx|diagnosis)?(asd|autism)(dx|diagnosis|status|group)?")
 
 
-@dataclass
-class Facts:
-    """The fields of a Cohort that a table can give, for each of its rows, and the column of each role."""
-
-    labels: np.ndarray
-    sites: list[str | None]
-    n_timepoints: np.ndarray
-    mean_fd: np.ndarray
-    phenotype: dict[str, np.ndarray]
-    columns: dict[str, str]
-
-
 @lru_cache(maxsize=8192)
 def plain(text: str) -> str:
     """Lower-case letters and digits only, without a unit in brackets: `Age (years)` is `age`."""
@@ -82,17 +70,16 @@ def _words(name: str) -> str:
 
 
 def interpret(
-    columns: Mapping[str, Sequence[str]], ids: Sequence[str], named: Mapping[str, str] | None = None
-) -> Facts:
-    """Autism, site, scan length and motion; `age` and `sex`; and other columns under their own names.
+    columns: Mapping[str, Sequence[str]], ids: list[str], named: Mapping[str, str]
+) -> tuple[Cohort, dict[str, str]]:
+    """A table's rows as a cohort without edges, and the column that played each role.
 
-    `ids` name the rows in errors.
+    Its phenotype has `age`, `sex`, and other columns under their own names. `ids` name the rows in errors.
     """
     rest = {name: [_clean(cell) for cell in cells] for name, cells in columns.items()}
     roles = ("site", "n_timepoints", "mean_fd", "age", "sex")
     chosen = {role: names[0] for role in roles if (names := columns_for(role, rest, named))}
-    unknown = np.full(len(ids), np.nan)
-    facts = Facts(unknown.copy(), [None] * len(ids), unknown.copy(), unknown.copy(), {}, chosen)
+    facts = Cohort(ids, np.empty((len(ids), 0)))
     for name in columns_for("diagnosis", rest, named):
         if (labels := _labels(name, rest[name])) is not None:
             if "diagnosis" not in chosen or (labels == 1).any():
@@ -120,7 +107,7 @@ def interpret(
     for name, cells in rest.items():
         if name != COHORT_LABELS:
             facts.phenotype.setdefault(name.removeprefix(KEPT_APART), _typed(cells))
-    return facts
+    return facts, chosen
 
 
 def read_sexes(cells: Sequence[str], is_abide: bool) -> np.ndarray:

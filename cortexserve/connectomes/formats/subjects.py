@@ -8,16 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from cortexserve.connectomes.cohort import Cohort
 from cortexserve.connectomes.formats.cells import SUMMARY_ROWS, Row, read_rows, to_number
-from cortexserve.connectomes.formats.columns import (
-    ROLES,
-    Facts,
-    columns_for,
-    examples,
-    interpret,
-    plain,
-    role_of,
-)
+from cortexserve.connectomes.formats.columns import ROLES, columns_for, examples, interpret, plain, role_of
 from cortexserve.errors import CortexServeError, InputError
 
 MOST_BYTES, MOST_BYTES_FOUND = 256 * 2**20, 32 * 2**20
@@ -26,17 +19,16 @@ HEADER_ROWS = 30
 
 @dataclass
 class Phenotype:
-    """A table's facts for each row, with the rows' sessions and, by column, what may be their ids."""
+    """A table's rows as `facts`, a cohort without edges, and the `columns` that gave those, by role.
+
+    `id_columns` holds what may be the rows' ids, the likeliest first.
+    """
 
     id_columns: dict[str, list[str]]
     sessions: list[str]
-    facts: Facts
-    path: Path | None = None
-
-    @property
-    def ids(self) -> list[str] | None:
-        """Those of the likeliest column."""
-        return next(iter(self.id_columns.values()), None)
+    facts: Cohort
+    columns: dict[str, str]
+    path: Path | None
 
 
 def read_phenotype(
@@ -70,7 +62,8 @@ def phenotype_from(
     columns: Mapping[str, Sequence[str]], named: Mapping[str, str] | None = None, path: Path | None = None
 ) -> Phenotype:
     """The same from columns of text. `named` has the columns that the user named, by role."""
-    for role in named or ():
+    named = named or {}
+    for role in named:
         if not columns_for(role, columns, named):
             raise InputError(
                 f"The table lacks the {role} column that was named.",
@@ -90,14 +83,14 @@ def phenotype_from(
     }
     count = len(next(iter(columns.values())))
     rows = next(iter(ids.values()), [f"row {number}" for number in range(1, count + 1)])
-    facts = interpret({name: cells for name, cells in columns.items() if name not in unused}, rows, named)
+    facts, used = interpret({name: columns[name] for name in columns if name not in unused}, rows, named)
     if sessions:
-        facts.columns["session"] = sessions[0]
+        used["session"] = sessions[0]
     # Where the ids are those of scans, another column may say whose they are.
     for name in columns_for("id", columns)[:1]:
         if name not in candidates[:1] and plain(name).startswith(("sub", "participant")):
-            facts.phenotype["participant_id"], facts.columns["person"] = np.array(columns[name], str), name
-    return Phenotype(ids, list(columns[sessions[0]]) if sessions else [], facts, path)
+            facts.phenotype["participant_id"], used["person"] = np.array(columns[name], str), name
+    return Phenotype(ids, list(columns[sessions[0]]) if sessions else [], facts, used, path)
 
 
 def _roles(header: Sequence[str], named: Mapping[str, str]) -> list[str]:
