@@ -48,14 +48,6 @@ def schaefer100() -> Atlas:
 
 
 @cache
-def seventeen_network_positions() -> np.ndarray:
-    """Where each parcel of `schaefer100()` stands in the 17-network order, counted from 0."""
-    positions = np.array([int(row["index_17"]) - 1 for row in schaefer_table()])
-    positions.flags.writeable = False
-    return positions
-
-
-@cache
 def atlas_for(n_parcels: int) -> Atlas:
     """Schaefer-100 for 100 parcels; otherwise numbered parcels in one network."""
     if n_parcels == 100:

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from cortexserve.atlas import schaefer100, seventeen_network_positions, to_matrices, to_vectors
+from cortexserve.atlas import schaefer100, schaefer_table, to_matrices, to_vectors
 
 ORDERS = ("upper", "lower", "upper-17", "lower-17")
 UNKNOWN, AMBIGUOUS = -1, -2
@@ -17,6 +17,11 @@ UNKNOWN, AMBIGUOUS = -1, -2
 WEAKEST_FIT = 0.12
 STRONG_FIT = 0.35
 LEAD = 0.08
+
+
+def _seventeen() -> np.ndarray:
+    """The parcel of `schaefer100()` at each place of the 17-network order."""
+    return np.argsort([int(row["index_17"]) for row in schaefer_table()])
 
 
 def _walks(matrix: np.ndarray, parcels: np.ndarray) -> list[np.ndarray]:
@@ -28,7 +33,7 @@ def _walks(matrix: np.ndarray, parcels: np.ndarray) -> list[np.ndarray]:
 @cache
 def to_standard(n_parcels: int, order: int) -> np.ndarray:
     """The indices that put a vector in `ORDERS[order]` into the cohort's order."""
-    parcels = np.argsort(seventeen_network_positions()) if order >= 2 else np.arange(n_parcels)
+    parcels = _seventeen() if order >= 2 else np.arange(n_parcels)
     numbers = to_matrices(np.arange(n_parcels * (n_parcels - 1) // 2))
     return np.argsort(_walks(numbers, parcels)[order % 2])
 
@@ -43,7 +48,7 @@ def _templates() -> np.ndarray:
     template = (networks[:, None] == networks) - np.log1p(
         np.linalg.norm(mirrored[:, None] - mirrored, axis=-1)
     )
-    seven, seventeen = np.arange(100), np.argsort(seventeen_network_positions())
+    seven, seventeen = np.arange(100), _seventeen()
     numbers_sorted_as_text = np.argsort((seven + 1).astype(str))
     mistakes = [np.roll(seven, 50), np.roll(seventeen, 50), np.argsort(atlas.parcels), numbers_sorted_as_text]
     walks = np.array([walk for order in (seven, seventeen, *mistakes) for walk in _walks(template, order)])
