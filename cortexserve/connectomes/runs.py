@@ -11,6 +11,7 @@ from cortexserve.connectomes.cohort import Cohort, concatenate
 from cortexserve.connectomes.conventions import standardise
 from cortexserve.connectomes.discovery import Run, Scan
 from cortexserve.connectomes.discovery.filenames import ARRAYS, READABLE
+from cortexserve.connectomes.edges import ROUNDING, symmetric_edges
 from cortexserve.connectomes.formats import images, motion
 from cortexserve.connectomes.formats.arrays import read_arrays
 from cortexserve.connectomes.formats.content import Content
@@ -52,7 +53,7 @@ class Reader:
         beside = motion.Companions(run.companions, self.limit)
         content, cleaning = self._content(run, beside, atlas)
         if run.name.subject and run.name.form == "timeseries" and content.array.ndim == 2:
-            content.kind = content.kind or _unless_symmetric(content.array)
+            content.kind = content.kind or _unless_matrix(content.array)
         if run.name.measure.startswith(("pearsoncorrelation", "pearsonfisher", "fisher")):
             content.values = content.values or ("z" if "fisher" in run.name.measure else "r")
         if content.kind == "timeseries" and content.array.ndim == 2:
@@ -94,9 +95,11 @@ class Reader:
         return images.read_image(image, self.parcel_image, beside, self.tr, self.confounds)
 
 
-def _unless_symmetric(array: np.ndarray) -> str | None:
-    is_square = array.shape[0] == array.shape[1]
-    return None if is_square and np.allclose(array, array.T, atol=2e-3, equal_nan=True) else "timeseries"
+def _unless_matrix(array: np.ndarray) -> str | None:
+    is_matrix = array.shape[0] == array.shape[1] and (
+        symmetric_edges(array) is not None or np.allclose(array, array.T, atol=ROUNDING, equal_nan=True)
+    )
+    return None if is_matrix else "timeseries"
 
 
 def combined(runs: list[Cohort]) -> list[Cohort]:

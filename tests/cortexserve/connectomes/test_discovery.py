@@ -158,6 +158,13 @@ def test_content_outranks_a_name(tmp_path):
     assert_scans(read_files(tmp_path / "a.mat"), 0)
 
 
+@pytest.mark.parametrize("blank", [0, np.nan])
+def test_one_triangle_is_a_matrix_even_if_named_a_time_series(tmp_path, blank):
+    lower = np.where(np.tri(100, dtype=bool), r_matrix(), blank)
+    for matrix in (lower, lower.T):
+        assert_scans(read_files(write_table(tmp_path / "sub-1_timeseries.tsv", matrix)), 0)
+
+
 @pytest.mark.parametrize("alone", [3, 2])
 def test_a_stack_beside_its_subjects_counts_nobody_twice(tmp_path, alone):
     stack = to_matrices(np.array([true_z(subject) for subject in range(3)]), np.nan)
