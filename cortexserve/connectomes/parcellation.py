@@ -22,9 +22,7 @@ def usual_atlas(parts: Sequence[Cohort]) -> Atlas:
     votes: Counter[Atlas] = Counter()
     for part in parts:
         votes[part.atlas] += len(part)
-    sizes: Counter[int] = Counter()
-    for atlas, count in votes.items():
-        sizes[atlas.n_parcels] += count
+    sizes = Counter(atlas.n_parcels for atlas in votes.elements())
     size = max(sizes, key=lambda size: (sizes[size], size == 100, size))
     return max(
         (atlas for atlas in votes if atlas.n_parcels == size),

@@ -186,45 +186,37 @@ def _without_copies(parts: list[Part], passed: dict[Path, str]) -> list[Part]:
 
     Equal scans under two names of their own stay, since that is a fault for QC to report.
     """
-    if (
-        len({part.run.name.stem for part in parts}) == sum(len(part.cohort) for part in parts)
-        or len(parts) == 1
-    ):
+    stems = {part.run.name.stem for part in parts}
+    if len(parts) == 1 or len(stems) == sum(len(part.cohort) for part in parts):
         return parts
     singles: dict[int, list[Part]] = defaultdict(list)
     kept = {}
     for place, part in sorted(enumerate(parts), key=lambda item: len(item[1].cohort) > 1):
         name, cohort = part.run.name, part.cohort
         keys = (np.nan_to_num(cohort.vectors[:, :64]).sum(axis=1) * 100).astype(int).tolist()
-        originals = [
-            next(
-                (
-                    other.run.name.path
-                    for near in (key - 1, key, key + 1)
-                    for other in singles.get(near, ())
-                    if _may_copy(part, row, other)
-                    and np.allclose(cohort.vectors[row], other.cohort.vectors[0], 0, 1e-3, equal_nan=True)
-                ),
-                None,
-            )
-            for row, key in enumerate(keys)
-        ]
+        originals = [_original(part, row, key, singles) for row, key in enumerate(keys)]
         if originals[0] and all(originals):
             passed[name.path] = f"It repeats what is read from other files, such as {originals[0].name}."
             continue
         if len(cohort) == 1:
             singles[keys[0]].append(part)
-        kept[place] = (
-            part._replace(cohort=cohort.take([one is None for one in originals])) if any(originals) else part
-        )
+        if any(originals):
+            part = part._replace(cohort=cohort.take([one is None for one in originals]))
+        kept[place] = part
     return [kept[place] for place in sorted(kept)]
 
 
-def _may_copy(part: Part, row: int, single: Part) -> bool:
-    if len(part.cohort) > 1:
-        return part.cohort.ids[row] in (single.cohort.ids[0], f"{part.scan.name}#{row + 1}")
-    one, other = part.run.name, single.run.name
-    return one.stem == other.stem and one.path.parent == other.path.parent
+def _original(part: Part, row: int, key: int, singles: dict[int, list[Part]]) -> Path | None:
+    """The file of one scan that `row` repeats. `singles` are such files, by their edges' `key`."""
+    name, cohort = part.run.name, part.cohort
+    for _, run, single in (other for near in (key - 1, key, key + 1) for other in singles.get(near, ())):
+        if len(cohort) > 1:
+            may_copy = cohort.ids[row] in (single.ids[0], f"{part.scan.name}#{row + 1}")
+        else:
+            may_copy = name.stem == run.name.stem and name.path.parent == run.name.path.parent
+        if may_copy and np.allclose(cohort.vectors[row], single.vectors[0], 0, 1e-3, equal_nan=True):
+            return run.name.path
+    return None
 
 
 def _account(files: Files, roles: dict[Path, str], left: LeftOut, spell: Spelling) -> None:
