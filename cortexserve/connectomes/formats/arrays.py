@@ -81,7 +81,8 @@ def _choose(variables: dict[str, np.ndarray]) -> Content:
     if name is None:
         largest = max((array.size for array in numeric.values()), default=0)
         rivals = [name for name, array in numeric.items() if 4 * array.size > largest and not role_of(name)]
-        if len(rivals) > 1 and _one_for_each_subject({name: numeric[name] for name in rivals}):
+        are_subjects = len(rivals) > 1 and all(re.search(r"\d", name) for name in rivals)
+        if are_subjects and len({numeric[name].shape for name in rivals}) == 1:
             return Content(np.array([numeric[name] for name in rivals]), ids=rivals)
         if len(rivals) != 1:
             raise InputError(
@@ -123,12 +124,6 @@ def _stored_atlas(variables: dict[str, np.ndarray], count: int | None) -> Atlas 
     )
 
 
-def _one_for_each_subject(arrays: dict[str, np.ndarray]) -> bool:
-    return len({array.shape for array in arrays.values()}) == 1 and all(
-        re.search(r"\d", name) for name in arrays
-    )
-
-
 def _trim_conn(content: Content, variables: dict[str, np.ndarray]) -> None:
     """CONN's Z is sources × targets × subjects, and the targets may go on beyond the sources."""
     array = content.array
@@ -154,9 +149,8 @@ def _facts(variables: dict[str, np.ndarray]) -> dict[str, list[str]]:
             site_names.get(number.removesuffix(".0"), number) for number in facts.pop("site_idx")
         ]
     if "sex" in facts:
-        facts["sex"] = read_sexes(
-            facts["sex"], is_abide="y" in facts and lists["sex"].dtype.kind != "U"
-        ).tolist()
+        is_abide = "y" in facts and lists["sex"].dtype.kind != "U"
+        facts["sex"] = read_sexes(facts["sex"], is_abide).tolist()
     return {
         COHORT_LABELS if name == "y" else re.sub(f"^{RENAMED}", KEPT_APART, name): cells
         for name, cells in facts.items()

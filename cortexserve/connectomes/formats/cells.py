@@ -5,6 +5,7 @@ import io
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def _workbook_rows(path: Path, limit: int) -> Iterator[Row]:
     check_zip(path, limit)
     with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles that it leaves out.
         workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    try:
+    with closing(workbook):
         cells = 0
         for sheet in workbook.worksheets:
             sheet.reset_dimensions()  # The declared size may be far beyond the cells in use.
@@ -90,5 +91,3 @@ def _workbook_rows(path: Path, limit: int) -> Iterator[Row]:
                 yield number, ["" if value is None else str(value) for value in row]
             if rows:
                 return
-    finally:
-        workbook.close()

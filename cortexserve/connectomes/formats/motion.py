@@ -62,10 +62,8 @@ class Companions:
         """fMRIPrep's regressors for the steady-state volumes, the volumes before those, and a description."""
         if "confounds" not in self.paths:
             return None, 0, "no confounds"
-        file, columns = (
-            self.paths["confounds"].name,
-            self._columns("confounds", *REGRESSORS, "non_steady_state"),
-        )
+        file = self.paths["confounds"].name
+        columns = self._columns("confounds", *REGRESSORS, "non_steady_state")
         names = [name for name in REGRESSORS if name in columns and np.isfinite(columns[name]).any()]
         if not names:
             text = f"It has none of fMRIPrep's columns {', '.join(REGRESSORS)}."
@@ -79,10 +77,8 @@ class Companions:
                 option="confounds",
                 value=False,
             ).within(file)
-        unsteady = sum(
-            (column == 1 for name, column in columns.items() if name.startswith("non_")), np.zeros(volumes)
-        )
-        skipped = int(np.cumprod(unsteady > 0).sum())
+        unsteady = [column == 1 for name, column in columns.items() if name.startswith("non_")]
+        skipped = int(np.cumprod(np.any(unsteady, axis=0)).sum())
         regressors = np.where(np.isnan(regressors), np.nanmean(regressors, axis=0), regressors)
         note = f"regressing {', '.join(names)}" + f", without the first {skipped} volumes" * (skipped > 0)
         return regressors[skipped:], skipped, note

@@ -111,6 +111,12 @@ def _header_row(rows: Sequence[Row], named: Mapping[str, str]) -> int:
     return next(row for row, (roles, filled) in enumerate(known) if roles == most and 2 * filled > widest)
 
 
+def _is_subject(cells: list[str]) -> bool:
+    """Not a total, nor a rule or a row of units, which has no number and no letter in its first cell."""
+    has_facts = re.search(r"\w", cells[0]) or re.search(r"\d", "".join(cells)) or any(map(str.isalnum, cells))
+    return bool(has_facts) and cells[0].lower() not in SUMMARY_ROWS
+
+
 def _read_columns(path: Path, limit: int, named: Mapping[str, str]) -> dict[str, list[str]]:
     if path.suffix.lower() in (".xls", ".ods", ".numbers", ".sav"):
         raise InputError("This format is not read. Save the table as .xlsx or CSV.", "unreadable_file")
@@ -124,14 +130,7 @@ def _read_columns(path: Path, limit: int, named: Mapping[str, str]) -> dict[str,
             quote=f"It starts with {examples([cell[:40] for cell in rows[start][1]])}." if rows else "",
         )
     header = [name.lstrip("# ") for name in rows[start][1]]
-    body = [(number, cells) for number, cells in rows[start + 1 :] if cells != rows[start][1]]
-    body = [(number, cells) for number, cells in body if cells[0].lower() not in SUMMARY_ROWS]
-    # A rule or a row of units has no number, and no letter in its first cell.
-    body = [
-        row
-        for row in body
-        if re.search(r"\w", row[1][0]) or re.search(r"\d", "".join(row[1])) or any(map(str.isalnum, row[1]))
-    ]
+    body = [row for row in rows[start + 1 :] if row[1] != rows[start][1] and _is_subject(row[1])]
     if not body:
         raise InputError("The table has a header but no rows.")
     if all(len(cells) == len(header) + 1 for _, cells in body) and any(cells[-1] for _, cells in body):
