@@ -55,6 +55,14 @@ def symmetric_edges(matrix: np.ndarray) -> np.ndarray | None:
     return np.where(np.isnan(lower) & np.isfinite(upper), np.nan, np.where(np.isinf(lower), lower, upper))
 
 
+def with_both_triangles(matrix: np.ndarray) -> np.ndarray:
+    """A lone triangle, mirrored so that its parcels can be moved. Any other matrix stays as it is."""
+    for lower in (matrix, matrix.T):
+        if _is_blank(to_vectors(lower)):
+            return np.where(np.tri(len(lower), dtype=bool), lower, lower.T)
+    return matrix
+
+
 def from_matrix(matrix: np.ndarray, values: str | None, hint: str | None = None) -> tuple[np.ndarray, str]:
     """A square matrix's edges, and how its values were read. `hint` is what its name says they are."""
     edges = symmetric_edges(matrix)

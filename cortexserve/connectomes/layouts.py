@@ -277,5 +277,6 @@ def _by_parcel_names(content: Content, placement: names.Placement, atlas: Atlas)
                 "The rows and the columns do not name the same parcels.", "wrong_shape", quote=quote
             )
     placed = np.full((len(array), atlas.n_parcels, atlas.n_parcels), np.nan)
-    placed[:, rows.parcels[:, None], placement.parcels] = array[:, rows.columns[:, None], placement.columns]
+    for target, matrix in zip(placed, map(edges.with_both_triangles, array), strict=True):
+        target[rows.parcels[:, None], placement.parcels] = matrix[rows.columns[:, None], placement.columns]
     return placed

@@ -61,6 +61,8 @@ ONE_MATRIX = {
     "book.xlsx": lambda path, r: pd.DataFrame(r, NAMES, NAMES).to_excel(path, startrow=2, startcol=1),
     "r.txt": lambda path, r: write_table(path, r, [f'"V{n}"' for n in range(1, 101)], range(1, 101), " "),
     "shuffled.tsv": lambda path, r: write_relmat(path, moved(r, SHUFFLE), SHUFFLED_NAMES),
+    "upper.tsv": lambda path, r: write_relmat(path, np.triu(moved(r, SHUFFLE)), SHUFFLED_NAMES),
+    "lower.tsv": lambda path, r: write_relmat(path, np.tril(moved(r, SHUFFLE)), SHUFFLED_NAMES),
     "rows_apart.csv": lambda path, r: write_table(path, r[SHUFFLE], ["", *NAMES], SHUFFLED_NAMES),
     "row_names.csv": lambda path, r: write_table(path, moved(r, SHUFFLE), None, SHUFFLED_NAMES),
     "numbers.csv": lambda path, r: write_table(path, moved(r, SHUFFLE), SHUFFLE + 1),
