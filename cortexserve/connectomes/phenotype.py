@@ -120,7 +120,7 @@ def _known(cohort: Cohort) -> dict[str, Any]:
 
 def _match(cohort: Cohort, table: Phenotype, scope: list[bool], must_match: bool) -> tuple[str, np.ndarray]:
     """The first id column that matches any scan, and each scan's row in it, or -1."""
-    if not table.id_columns:
+    if table.ids is None:
         if len(table.facts) != len(cohort) or not all(map(_is_numbered_row, cohort.ids)):
             raise InputError(
                 "The phenotype table has no id column. Name it with", option="id_column", value="NAME"
@@ -144,8 +144,7 @@ def _match(cohort: Cohort, table: Phenotype, scope: list[bool], must_match: bool
             "no_match",
             option="id_column",
             value="NAME",
-            quote=f"Its ids are like {table.facts.ids[0][:40]!r}, "
-            f"and the subjects' like {cohort.ids[0][:60]!r}.",
+            quote=f"Its ids are like {table.ids[0][:40]!r}, and the subjects' like {cohort.ids[0][:60]!r}.",
         )
     return "", rows
 

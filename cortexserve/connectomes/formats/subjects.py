@@ -30,6 +30,11 @@ class Phenotype:
     columns: dict[str, str]
     path: Path | None
 
+    @property
+    def ids(self) -> list[str] | None:
+        """Those of the likeliest column."""
+        return next(iter(self.id_columns.values()), None)
+
 
 def read_phenotype(
     path: Path | str, limit: int = MOST_BYTES, *, id_column: str | None = None, site_column: str | None = None
