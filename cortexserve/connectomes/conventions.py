@@ -30,6 +30,9 @@ def standardise(
     ids: Sequence[str] | None = None,
     values: str | None = None,
     order: str = "auto",
+    sites: Sequence[str | None] | None = None,
+    n_timepoints: Any = None,
+    mean_fd: Any = None,
     hint: str | None = None,
 ) -> Cohort:
     """A cohort from one of `vectors`, `matrices` or `timeseries` (time × parcels), each a list of subjects.
@@ -45,12 +48,23 @@ def standardise(
     if len(given) != 1 or not len(given[0]):
         raise InputError("Give exactly one of vectors, matrices and timeseries, with at least one subject.")
     count = len(given[0])
-    if ids is not None and len(ids) != count:
-        raise InputError(f"There are {count} subjects but {len(ids)} ids. Give one for each subject.")
+    for name, column in {
+        "ids": ids,
+        "sites": sites,
+        "n_timepoints": n_timepoints,
+        "mean_fd": mean_fd,
+    }.items():
+        if column is not None and len(column) != count:
+            raise InputError(
+                f"There are {count} subjects but {len(column)} {name}. Give one for each subject."
+            )
     cohort = Cohort(
         [str(name) for name in (range(1, count + 1) if ids is None else ids)],
         np.empty((0, atlas.n_edges), np.float32),
         named_atlas=atlas if atlas.name != SCHAEFER and atlas != atlas_for(atlas.n_parcels) else None,
+        sites=[] if sites is None else list(sites),
+        n_timepoints=np.array([] if n_timepoints is None else n_timepoints, float),
+        mean_fd=np.array([] if mean_fd is None else mean_fd, float),
     )
     if vectors is None:
         order = order.replace("lower", "upper")  # Only a vector walks a triangle.
@@ -169,7 +183,8 @@ def _from_timeseries(series: np.ndarray, atlas: Atlas, cohort: Cohort, row: int)
     _check_shape(series, shape, f"time points × {atlas.n_parcels} parcels", atlas)
     z, length, any_flat = edges.from_timeseries(series)
     cohort.read_as[row] = f"time series of {length} points, as the Fisher z of Pearson's r"
-    cohort.n_timepoints[row] = length
+    if np.isnan(cohort.n_timepoints[row]):
+        cohort.n_timepoints[row] = length
     if any_flat:
         cohort.flags[row].append("flat_parcel")
     return z
