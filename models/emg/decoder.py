@@ -44,14 +44,14 @@ class Readout:
     high: np.ndarray
 
     def __post_init__(self) -> None:
-        for name, part in vars(self).items():
+        for name, part in vars(self).items():  # the kernel reads the weights by columns
             object.__setattr__(self, name, np.asfortranarray(part, np.float32))
 
     def __call__(self, features: np.ndarray, prediction: np.ndarray) -> np.ndarray:
         """(bins, features) and (bins, muscles) to (bins, muscles)."""
         emg = np.zeros(prediction.shape, np.float32)
-        given = np.ascontiguousarray(features, np.float32), np.ascontiguousarray(prediction, np.float32)
-        if not kernels.read_out(*given, self.scale, self.weights.T, self.bias, self.low, self.high, emg):
+        given = np.asarray(features, np.float32), np.asarray(prediction, np.float32)
+        if not kernels.read_out(*given, self.scale, self.weights, self.bias, self.low, self.high, emg):
             raise CheckpointError(
                 "The decoder's weights overflow on this input: train it again.", "not_finite"
             )

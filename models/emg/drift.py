@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from cortexserve.wire.decoding import Drift
+from models.emg import kernels
 from models.emg.decoder import Calibration, arrange
 from models.emg.scaling import burst_threshold
 from models.emg.silence import Silence
@@ -86,10 +87,9 @@ class DriftMonitor:
             self.drift = replace(self.drift, signal_lost=True)
 
     def _end_second(self, spikes: np.ndarray) -> None:
-        # As products, which take a third of the time of sums: many sessions may end a second together.
-        counts = spikes.astype(np.float32)
-        totals = counts.dot(np.ones(counts.shape[1], np.float32))
-        dropped = totals.sum() < DROPOUT_SHARE * self._usual_total
+        rates = np.zeros(spikes.shape[1], np.float32)
+        calm_bins, total = kernels.sum_calm(spikes, self._burst, rates)
+        dropped = total < DROPOUT_SHARE * self._usual_total
         self._dropout_s = self._dropout_s + 1 if dropped else 0
         if self._dropout_s >= DROPOUT_S:
             silent = self._columns(~spikes.any(axis=0) & (self._usual > 0))
@@ -98,15 +98,12 @@ class DriftMonitor:
             return
         if self._calibrated and not dropped:
             # A passing burst is left out, but one that lasts is a fault that must show.
-            calm = totals <= self._burst
-            calm_bins = np.count_nonzero(calm)
             self._burst_s = self._burst_s + 1 if 2 * calm_bins < len(spikes) else 0
             if 0 < self._burst_s <= BURST_S:
                 return
-            rates = counts.sum(axis=0) if self._burst_s else calm.dot(counts) * (len(spikes) / calm_bins)
-            self._silent_s += 1
-            self._silent_s *= rates == 0
-            self._block += rates / BLOCK_S
+            rates = spikes.sum(axis=0) if self._burst_s else rates * (len(spikes) / calm_bins)
+            self._silent_s = np.where(rates, 0, self._silent_s + 1)
+            self._block += rates
             self._seconds += 1
             if self._seconds % BLOCK_S == 0:
                 self._end_block()
@@ -117,11 +114,12 @@ class DriftMonitor:
         # While a sudden change stands, the baseline must not learn it, or the advice would fade by itself.
         if not self._moved.recalibrate:
             self._baseline += (self._blocks[oldest] - self._baseline) * (BLOCK_S / BASELINE_S)
-        self._blocks[oldest], self._block = self._block, np.zeros_like(self._block)
-        rates, lately = self._blocks.mean(axis=0), self._blocks[[oldest, oldest - 1]].min(axis=0)
-        shift = self._share_moved(rates, self._usual)
-        sudden = min(shift, self._share_moved(rates, self._baseline))
-        moved = sudden > SUDDEN_SHARE or shift > GRADUAL_SHARE
+        self._blocks[oldest], self._block = self._block / BLOCK_S, np.zeros_like(self._block)
+        rates = self._blocks.sum(axis=0) / WINDOW_BLOCKS
+        lately = np.minimum(self._blocks[oldest], self._blocks[oldest - 1])
+        change = np.abs(np.log((rates + RATE_FLOOR) / (np.array([self._usual, self._baseline]) + RATE_FLOOR)))
+        shift, from_baseline = (change / MOVED - 1).clip(0, 1).dot(self._weights).tolist()
+        moved = min(shift, from_baseline) > SUDDEN_SHARE or shift > GRADUAL_SHARE
         self._moved = Drift(
             recalibrate=moved,
             reason="Many units fire at other rates than in the calibration: recalibrate." if moved else None,
@@ -130,10 +128,6 @@ class DriftMonitor:
             noisy_units=self._columns(lately > NOISY_FACTOR * (self._usual + NOISY_HZ)),
         )
 
-    def _share_moved(self, rates: np.ndarray, reference: np.ndarray) -> float:
-        change = np.abs(np.log((rates + RATE_FLOOR) / (reference + RATE_FLOOR)))
-        return float(np.clip(change / MOVED - 1, 0, 1) @ self._weights)
-
     def _columns(self, chosen: np.ndarray) -> tuple[int, ...]:
-        columns = self._wiring
-        return tuple(np.sort(np.flatnonzero(chosen) if columns is None else columns[chosen]).tolist())
+        columns = chosen.nonzero()[0] if self._wiring is None else self._wiring[chosen]
+        return tuple(sorted(columns.tolist()))

@@ -15,7 +15,8 @@ _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "error_model": 
 
 IN1, IN2, IN3 = (numba.types.Array(numba.float32, axes, "C", readonly=True) for axes in (1, 2, 3))
 OUT1, OUT2, OUT3, OUT4 = (numba.types.Array(numba.float32, axes, "C") for axes in (1, 2, 3, 4))
-COUNTS = numba.types.Array(numba.uint8, 2, "C", readonly=True)
+# These two may lie in memory in any order.
+TABLE, COUNTS = (numba.types.Array(kind, 2, "A", readonly=True) for kind in (numba.float32, numba.uint8))
 
 
 def _compiled(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -66,30 +67,30 @@ def _tanh(value: Any) -> Any:
     return value * bottom / (bottom + top)
 
 
-@_compiled(COUNTS, numba.boolean, IN1, IN1, numba.float32, numba.optional(IN2), OUT2)
+@_compiled(COUNTS, numba.boolean, IN1, IN1, numba.float32, numba.optional(TABLE), OUT2)
 def scale(
     counts: np.ndarray,
     root: bool,
     gain: np.ndarray,
     offset: np.ndarray,
     limit: float,
-    mix: np.ndarray | None,
+    adapter: np.ndarray | None,
     out: np.ndarray,
 ) -> None:
-    """See `Scaling`. `mix` is its adapter, transposed."""
+    """See `Scaling`."""
     assert out.shape == counts.shape == (len(counts), len(gain)) and len(offset) == len(gain)
     for row in range(len(counts)):
         for unit in range(len(gain)):
             count = np.float32(counts[row, unit])
             value = (np.sqrt(count) if root else count) * gain[unit] + offset[unit]
             out[row, unit] = min(max(value, -limit), limit)
-    if mix is not None:
+    if adapter is not None:
         unmixed = out.copy()
         out.fill(0)
-        _add_linear(unmixed, mix, np.zeros_like(gain), out)
+        _add_linear(unmixed, np.ascontiguousarray(adapter.T), np.zeros_like(gain), out)
 
 
-@_compiled(IN2, IN2, IN1, IN2, IN1, IN1, IN1, OUT2)
+@_compiled(TABLE, TABLE, IN1, TABLE, IN1, IN1, IN1, OUT2)
 def read_out(
     features: np.ndarray,
     prediction: np.ndarray,
@@ -100,9 +101,9 @@ def read_out(
     high: np.ndarray,
     out: np.ndarray,
 ) -> bool:
-    """See `Readout`, whose weights come transposed. `out` must be zero. Says whether the sums were finite."""
+    """See `Readout`. `out` must be zero. Says whether the sums were finite."""
     assert prediction.shape == out.shape and len(gain) == len(bias) == len(low) == len(high)
-    _add_linear(features, weights, bias, out)
+    _add_linear(np.ascontiguousarray(features), np.ascontiguousarray(weights.T), bias, out)
     finite = True
     for row in range(len(out)):
         for muscle in range(len(bias)):
@@ -110,6 +111,21 @@ def read_out(
             out[row, muscle] = min(max(value, low[muscle]), high[muscle])
             finite &= np.isfinite(value)
     return finite
+
+
+@_compiled(COUNTS, numba.float64, OUT1)
+def sum_calm(counts: np.ndarray, most: float, out: np.ndarray) -> tuple[int, int]:
+    """Add the bins that hold at most `most` spikes to `out`. Gives their number, and the spikes of all."""
+    assert counts.shape[1] == len(out)
+    rows, calm, spikes = np.ascontiguousarray(counts), 0, 0
+    for row in range(len(rows)):
+        total = np.int64(rows[row].sum())
+        spikes += total
+        if total <= most:
+            calm += 1
+            for unit in range(len(out)):
+                out[unit] += rows[row, unit]
+    return calm, spikes
 
 
 @_compiled(OUT1, OUT2, IN1)

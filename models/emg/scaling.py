@@ -52,15 +52,13 @@ class Scaling:
     adapter: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        if self.adapter is not None:
+        if self.adapter is not None:  # the kernel reads it by columns
             object.__setattr__(self, "adapter", np.asfortranarray(self.adapter, np.float32))
 
     def __call__(self, spikes: np.ndarray) -> np.ndarray:
         """uint8 (bins, units) to float32."""
-        inputs, mix = np.empty(spikes.shape, np.float32), None if self.adapter is None else self.adapter.T
-        kernels.scale(
-            np.ascontiguousarray(spikes), self.root, self.gain, self.offset, self.limit, mix, inputs
-        )
+        inputs = np.empty(spikes.shape, np.float32)
+        kernels.scale(spikes, self.root, self.gain, self.offset, self.limit, self.adapter, inputs)
         return inputs
 
 

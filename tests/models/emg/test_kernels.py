@@ -85,3 +85,11 @@ def test_a_damaged_cache_of_compiled_code_stops_nothing(tmp_path):
     for file in cached:
         file.write_bytes(file.read_bytes()[:40])
     assert cached and tanh_of_one() == first == pytest.approx(np.tanh(1))
+
+
+def test_only_calm_bins_are_summed_but_all_are_counted():
+    spikes = np.random.default_rng(0).integers(0, 256, (33, 50), np.uint8).T
+    totals, sums = spikes.sum(axis=1), np.ones(33, np.float32)
+    most = np.sort(totals)[19]
+    assert kernels.sum_calm(spikes, most, sums) == ((totals <= most).sum(), totals.sum())
+    np.testing.assert_array_equal(sums, 1 + spikes[totals <= most].sum(axis=0))
