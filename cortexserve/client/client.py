@@ -48,7 +48,7 @@ class Client(ConnectomeRoutes):
         return self._sessions[-1]
 
     def sessions(self) -> list[dict[str, Any]]:
-        """The sessions in the memory of the replica that answers."""
+        """The sessions in the memory of the replica that answers, and those that are only stored."""
         return self._transport.json("GET", "/sessions")["sessions"]
 
     def models(self) -> dict[str, Any]:
