@@ -32,8 +32,9 @@ logger = logging.getLogger(__name__)
 # How long the database's threads may keep the interpreter while a live bin waits. Python's default is 5 ms,
 # and a bin asks for it back after each of its kernels.
 SWITCH_INTERVAL_S = 0.0001
-# More than a batch makes. A collection in the middle of one would age its objects, and so bring on full ones.
-YOUNG_OBJECTS = 20_000
+# The collector stops live bins for about 1 ms for each 3,000 objects. So it takes few young ones at a time,
+# though more than a batch makes, and seldom goes through all.
+COLLECTOR_THRESHOLDS = 3000, 1, 200
 LOGGED = ("model", "device", "step_ms", "real_time", "warning")
 
 
@@ -68,7 +69,7 @@ class Service:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         # A full collection over torch's million objects would make many bins late.
         gc.freeze()
-        gc.set_threshold(YOUNG_OBJECTS)
+        gc.set_threshold(*COLLECTOR_THRESHOLDS)
         forever = sessions.loop.run(), sessions.expire(), sessions.follow()
         chores = [asyncio.create_task(chore) for chore in forever]
         try:

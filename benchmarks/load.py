@@ -111,13 +111,13 @@ def on_the_clock(rigs: list[Rig], go_on: Callable[[float], bool]) -> list[float]
     """
     for rig in rigs:
         rig.round_trip()
-    began, latencies = time.perf_counter(), []
-    idle = [(began + PERIOD_S * number / len(rigs), number) for number in range(len(rigs))]
     owed: dict[int, float] = {}
     with ExitStack() as registered:
         for number, rig in enumerate(rigs):
             _SELECTOR.register(rig.socket, selectors.EVENT_READ, number)
             registered.callback(_SELECTOR.unregister, rig.socket)
+        began, latencies = time.perf_counter(), []
+        idle = [(began + PERIOD_S * number / len(rigs), number) for number in range(len(rigs))]
         while (sending := go_on(time.perf_counter() - began)) or owed:
             while sending and idle and idle[0][0] <= time.perf_counter():
                 due, number = heapq.heappop(idle)

@@ -16,10 +16,13 @@ from app.decoding.runner import Job
 from app.decoding.served import Served
 from app.decoding.sessions import Sessions
 from cortexserve.wire.decoding import Decoded
+from models.emg.decoding import slices
 
 # A request's query, counts and `start`, and when it came by `time.perf_counter`.
 Bin = tuple[LiveQuery, np.ndarray, int | None, float]
 Tell = Callable[[Bin, Decoded | None], None]
+# A larger batch falls out of the processor's cache, and keeps its first answers waiting.
+AT_ONCE = 48
 
 
 class Express:
@@ -57,6 +60,8 @@ class Express:
         return True
 
     def _run(self) -> None:
-        waiting, self._waiting = self._waiting.values(), {}
-        for (bin_, tell), answer in zip(waiting, self.decode([bin_ for bin_, _ in waiting]), strict=True):
-            tell(bin_, answer)
+        waiting, self._waiting = list(self._waiting.values()), {}
+        for rows in slices(len(waiting), AT_ONCE):
+            bins, tells = zip(*waiting[rows], strict=True)
+            for bin_, tell, answer in zip(bins, tells, self.decode(bins), strict=True):
+                tell(bin_, answer)

@@ -8,7 +8,6 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Frame, apply_mask
-from websockets.protocol import State
 
 from app.http.errors import counted
 from cortexserve.errors import InputError
@@ -87,7 +86,7 @@ class Frames(WebSocketsSansIOProtocol):
             super().data_received(data)
 
     def send_now(self, messages: Iterable[bytes | str]) -> None:
-        if self.conn.state is State.OPEN and not self.transport.is_closing():
+        if not (self.close_sent or self.transport.is_closing()):
             self.transport.write(b"".join(map(_framed, messages)))
 
     def handle_events(self) -> None:
@@ -96,9 +95,9 @@ class Frames(WebSocketsSansIOProtocol):
         super().handle_events()
 
     def _whole_message(self, data: bytes) -> bytes | None:
-        idle = self.queue.empty() and self.writable.is_set() and self.conn.state is State.OPEN
         size = len(data) - (6 if len(data) < 132 else 8)
-        if idle and not (self._unparsed or self.frames) and 0 < size < 2**16:
+        unfinished = self._unparsed or self.frames or self.close_sent
+        if 0 < size < 2**16 and not unfinished and self.queue.empty() and self.writable.is_set():
             head = _head(BINARY, size, MASKED)
             if data.startswith(head) and len(data) == len(head) + 4 + size:
                 return apply_mask(data[-size:], data[len(head) : -size])

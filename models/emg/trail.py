@@ -1,6 +1,7 @@
 """A session's last bins, in and out. Feedback is scored against them, and they are kept in memory only."""
 
 import math
+import random
 import time
 
 import numpy as np
@@ -23,20 +24,22 @@ class Trail:
 
     def __init__(self, start: int, width: int, muscles: int, bin_size_s: float) -> None:
         self.reach = max(limits.REPEAT_BINS, math.ceil((limits.FEEDBACK_S + SPARE_S) / bin_size_s))
-        self._spikes, self._emg = np.zeros((1, width), np.uint8), np.zeros((1, muscles), np.float32)
+        rows = random.randrange(8, 48)  # so that sessions which began together do not all grow in one bin
+        self._spikes, self._emg = np.empty((rows, width), np.uint8), np.empty((rows, muscles), np.float32)
         self._first = self.end = self.unbroken_from = start
-        self._grows_at: float = start + 1
+        self._grows_at: float = start + rows
         self.began_at = time.monotonic()
 
     def add(self, start: int, spikes: np.ndarray, emg: np.ndarray) -> None:
-        if start == self.end and len(spikes) == 1 and start < self._grows_at:
-            row, self.end = start % len(self._emg), start + 1
-            self._spikes[row], self._emg[row] = spikes, emg
-            return
-        length, end, most = len(self._emg), start + len(spikes), self.reach + LEAD_BINS
+        end = start + len(spikes)
         if end > self._grows_at:
-            # A session that goes on gets all its room at once: many that began together would grow together.
-            self.resize(length := most if self.end > self._first else min(most, end - self._first))
+            # A session that goes on gets all its room at once.
+            most = self.reach + LEAD_BINS
+            self.resize(most if self.end > self._first else min(most, end - self._first))
+        length = len(self._emg)
+        if start == self.end == end - 1:
+            self._spikes[start % length], self._emg[start % length], self.end = spikes, emg, end
+            return
         if start != self.end:
             self._emg[np.arange(max(self.end, start - length), start) % length] = np.nan
             self.unbroken_from = start
@@ -49,6 +52,7 @@ class Trail:
         numbers, length = np.arange(first, end), len(self._emg)
         spikes, emg = self._spikes[numbers % length], self._emg[numbers % length]
         emg[numbers < max(self._first, self.end - length)] = np.nan
+        spikes[np.isnan(emg[:, 0])] = 0
         return spikes, emg
 
     def resize(self, length: int) -> None:
@@ -57,7 +61,7 @@ class Trail:
         numbers = np.arange(self._first, self.end)
 
         def moved(old: np.ndarray) -> np.ndarray:
-            new = np.zeros((length, old.shape[1]), old.dtype)
+            new = np.empty((length, old.shape[1]), old.dtype)  # zeros would touch every page now
             new[numbers % length] = old[numbers % len(old)]
             return new
 

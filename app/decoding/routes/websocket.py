@@ -58,7 +58,7 @@ class _Connection:
         self._backlog: deque[tuple[float, int | None, Any]] = deque()
         self._backlog_bytes = 0
         self._behind = asyncio.Event()
-        self._decoder, self._news = status.decoder, _news(status, status.units)
+        self._decoder, self._drift, self._news = status.decoder, status.drift, _news(status, status.units)
         self._express: Express = socket.app.state.service.express
         self._direct: Any = socket.scope.get("extensions", {}).get(DIRECT)
 
@@ -154,10 +154,12 @@ class _Connection:
         frames: list[bytes | str] = []
         if answer.missed:
             frames.append(_text("gap", start=answer.start, missed=answer.missed))
-        if (news := _news(answer, units)) != self._news:
+        # Whatever else is news comes with a new monitor of drift.
+        if answer.drift is not self._drift and (news := _news(answer, units)) != self._news:
             self._decoder, self._news = answer.decoder, news
             names = "start", "decoder", "calibrated", "muscles", "drift"
             frames.append(_text("status", units=units, **{name: getattr(answer, name) for name in names}))
+        self._drift = answer.drift
         return [*frames, pack_frame(answer.start, np.asarray(answer.emg))]
 
 
