@@ -7,6 +7,7 @@ loop are decoded together. Any other bins go to `Sessions.decode`, which has the
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,9 @@ class Express:
                     batches[served.runner, state.calibration.layout.shape].append((place, served, job, came))
         for (runner, _), batch in batches.items():
             _, _, jobs, arrivals = zip(*batch, strict=True)
-            try:
-                steps = runner.now(jobs, arrivals)
-            except Exception:  # each is tried again alone, and the one at fault is told why
-                continue
-            for (place, served, (_, _, spikes), came), step in zip(batch, steps, strict=True):
-                answers[place] = served.take(served.session.next, spikes, step, came)
+            with suppress(Exception):  # the rest are tried again alone, and the one at fault is told why
+                for (place, served, job, came), step in zip(batch, runner.now(jobs, arrivals), strict=True):
+                    answers[place] = served.take(served.session.next, job[2], step, came)
         return answers
 
     def offer(self, bin_: Bin, tell: Tell) -> bool:

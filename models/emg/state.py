@@ -51,8 +51,8 @@ class State:
 
     def take(self, start: int, counts: np.ndarray, step: Step) -> np.ndarray:
         """Move on past the bins from number `start`, and give their EMG."""
-        self.hidden = step.hidden
         emg = self._faded(step) if self.fading else step.emg
+        self.hidden = step.hidden
         if (lost := self.monitor.observe(counts)) is not None:
             emg[lost] = self.calibration.resting
         if self.trail is None:

@@ -1,7 +1,7 @@
 """A session's last bins, in and out. Feedback is scored against them, and they are kept in memory only."""
 
 import math
-import random
+import secrets
 import time
 
 import numpy as np
@@ -24,7 +24,7 @@ class Trail:
 
     def __init__(self, start: int, width: int, muscles: int, bin_size_s: float) -> None:
         self.reach = max(limits.REPEAT_BINS, math.ceil((limits.FEEDBACK_S + SPARE_S) / bin_size_s))
-        rows = random.randrange(8, 48)  # so that sessions which began together do not all grow in one bin
+        rows = 8 + secrets.randbelow(40)  # so that sessions which began together do not all grow in one bin
         self._spikes, self._emg = np.empty((rows, width), np.uint8), np.empty((rows, muscles), np.float32)
         self._first = self.end = self.unbroken_from = start
         self._grows_at: float = start + rows

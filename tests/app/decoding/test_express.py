@@ -1,17 +1,21 @@
 """Frames through a real server, where those of sessions in step take the short way."""
 
+import asyncio
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from websockets.frames import Frame, Opcode
 
+from app.decoding.express import AT_ONCE
+from app.decoding.queries import LiveQuery
 from cortexserve.simulate.recordings import simulate_recording
 from cortexserve.wire.frames import pack_frame, unpack_frame
 from models.emg import Session, load_decoder
 from tests.support.processes import forked
-from tests.support.service import calibration_body
+from tests.support.service import calibration_body, in_process
 from tests.support.streams import (
     SPIKES,
     calibrated,
@@ -20,7 +24,9 @@ from tests.support.streams import (
     is_close,
     offline,
     open_stream,
+    post_bins,
     read_metrics,
+    refusal,
 )
 
 
@@ -97,3 +103,37 @@ def test_frames_mean_the_same_however_the_network_cuts_them(tmp_path, units):
             starts, emg = zip(*(answer(socket) for _ in frames), strict=True)
     assert starts == tuple(range(12))
     assert is_close(emg, local.decode([unpack_frame(frame, "u1")[1] for frame in frames]))
+
+
+@pytest.mark.parametrize("broken", [None, "calibration", "fading"])
+def test_a_turn_answers_each_bin_or_hands_it_back_untouched(tmp_path, broken):
+    names, told = [f"s{number}" for number in range(AT_ONCE + 3)], {}
+    with in_process(tmp_path) as client:
+        calibrated(client, "first")
+        exported, service = client.get("/sessions/first/calibration").content, client.app.state.service
+        for number, name in enumerate(names):
+            client.put(f"/sessions/{name}/calibration", content=exported)
+            decoded(client, name, SPIKES[number : number + 1], 0)
+        state = service.sessions.here["s5"].session.state
+        overflowing = replace(state.calibration.readout, bias=state.calibration.readout.bias + np.inf)
+        if broken == "calibration":
+            state.calibration = replace(state.calibration, readout=overflowing)
+        elif broken == "fading":
+            state.fading = ((overflowing, 5),)
+
+        async def turn():
+            for number, name in enumerate(names):
+                bin_ = LiveQuery(session_id=name), SPIKES[number + 1], 1, time.perf_counter()
+                assert service.express.offer(bin_, lambda _, answer, name=name: told.update({name: answer}))
+            assert not service.express.offer(bin_, None)
+            await asyncio.sleep(0)
+
+        client.portal.call(turn)
+        assert list(told) == names and told[names[-1]] and (told["s5"] is None) == bool(broken)
+        state.fading = ()
+        for number, name in enumerate(names):
+            if name == "s5" and broken == "calibration":
+                assert refusal(post_bins(client, name, SPIKES[6:7], 1))[1] == "not_finite"
+                continue
+            emg = told[name].emg if told[name] else decoded(client, name, SPIKES[number + 1][None], 1)
+            assert is_close(emg, offline(SPIKES[number : number + 2])[1:])
