@@ -119,7 +119,7 @@ def sum_calm(counts: np.ndarray, most: float, out: np.ndarray) -> tuple[int, int
     assert counts.shape[1] == len(out)
     rows, calm, spikes = np.ascontiguousarray(counts), 0, 0
     for row in range(len(rows)):
-        total = np.int64(rows[row].sum())
+        total: Any = np.int64(rows[row].sum())
         spikes += total
         if total <= most:
             calm += 1
