@@ -30,8 +30,9 @@ class Express:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
         self._waiting: dict[str, tuple[Bin, Tell]] = {}
+        self._first_of_turn = True
 
-    def decode(self, bins: Sequence[Bin]) -> list[Decoded | None]:
+    def _decode(self, bins: Sequence[Bin]) -> list[Decoded | None]:
         """The answers to bins of different sessions, and None for each that is not the usual case."""
         answers: list[Decoded | None] = [None] * len(bins)
         batches: dict[Any, list[tuple[int, Served, Job, float]]] = defaultdict(list)
@@ -48,8 +49,16 @@ class Express:
                     answers[place] = served.take(served.session.next, job[2], step, came)
         return answers
 
+    def at_once(self, bin_: Bin) -> Decoded | None:
+        """The answer to a turn's first bin over HTTP, or None. Those behind it do better in a batch."""
+        if not self._first_of_turn:
+            return None
+        self._first_of_turn = False
+        asyncio.get_running_loop().call_soon(setattr, self, "_first_of_turn", True)
+        return self._decode([bin_])[0]
+
     def offer(self, bin_: Bin, tell: Tell) -> bool:
-        """If this is true, `tell` is given what `decode` makes of the bin at the end of this turn."""
+        """If this is true, `tell` is given the bin's answer, or None, at the end of this turn."""
         if (name := bin_[0].session_id) in self._waiting:
             return False
         if not self._waiting:
@@ -61,5 +70,5 @@ class Express:
         waiting, self._waiting = list(self._waiting.values()), {}
         for rows in slices(len(waiting), AT_ONCE):
             bins, tells = zip(*waiting[rows], strict=True)
-            for bin_, tell, answer in zip(bins, tells, self.decode(bins), strict=True):
+            for bin_, tell, answer in zip(bins, tells, self._decode(bins), strict=True):
                 tell(bin_, answer)

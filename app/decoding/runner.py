@@ -36,7 +36,7 @@ class Runner:
         self._answered_at = -math.inf
         self.step_s = self._time_step()
         self.on_loop = self.step_s < ON_LOOP_UNDER_S and decoder.description["device"] == "cpu"
-        self._device = ThreadPoolExecutor(1, "decoder")
+        self._device = None if self.on_loop else ThreadPoolExecutor(1, "decoder")
         self._live_bins = min(LIVE_BINS, decoder.slice_bins)
         room = max(MIN_ROOM, round(max_lag_s / self.step_s))
         self._batcher = Batcher(
@@ -51,15 +51,12 @@ class Runner:
         return steps
 
     async def live(self, calibration: Calibration, hidden: np.ndarray, spikes: np.ndarray) -> Step:
-        """Take bins through the decoder in slices. Each is batched with any others that wait for a thread."""
+        """Take bins through the decoder in slices, each in a batch with whatever others are waiting."""
         parts: list[list[np.ndarray]] = []
-        for bins in map(spikes.__getitem__, slices(len(spikes), self._live_bins)):
-            job = calibration, hidden, bins
-            if self.on_loop:
-                [step] = await asyncio.sleep(0, self.now([job], [time.perf_counter()]))
-            else:
-                step = await self._batcher.submit(job, (calibration.layout.shape, len(bins)), len(bins))
-            hidden, *part = step
+        for rows in slices(len(spikes), self._live_bins):
+            bins = spikes[rows]
+            kind = calibration.layout.shape, len(bins)
+            hidden, *part = await self._batcher.submit((calibration, hidden, bins), kind, len(bins))
             parts.append(part)
         return Step(hidden, *map(np.concatenate, zip(*parts, strict=True)))
 
@@ -88,7 +85,8 @@ class Runner:
         return facts
 
     def close(self) -> None:
-        self._device.shutdown(wait=False, cancel_futures=True)
+        if self._device:
+            self._device.shutdown(wait=False, cancel_futures=True)
 
     def _decode(self, jobs: Sequence[Job]) -> list[Step]:
         calibrations, hidden, spikes = zip(*jobs, strict=True)

@@ -26,14 +26,14 @@ class _Waiting(NamedTuple):
 class Batcher:
     """Runs waiting jobs of one kind together, oldest first, up to a total size of `largest`.
 
-    `run` turns jobs into their results. It runs in `executor`. `record` is told when a batch's jobs arrived,
-    and when it began and ended.
+    `run` turns jobs into their results. It runs in `executor`, or on the event loop if that is None.
+    `record` is told when a batch's jobs arrived, and when it began and ended.
     """
 
     def __init__(
         self,
         run: Callable[[Sequence[Any]], Sequence[Any]],
-        executor: Executor,
+        executor: Executor | None,
         largest: int,
         room: int,
         record: Callable[[Sequence[float], float, float], None],
@@ -53,9 +53,13 @@ class Batcher:
         return await waiting.answer
 
     async def _work(self) -> None:
+        loop = asyncio.get_running_loop()
         while self._queue:
             batch = self._next_batch()
-            results = await asyncio.get_running_loop().run_in_executor(self._executor, self._compute, batch)
+            if self._executor:
+                results = await loop.run_in_executor(self._executor, self._compute, batch)
+            else:
+                results = self._compute(batch)
             for waiting, result in zip(batch, results, strict=True):
                 answer = waiting.answer
                 if not answer.done():

@@ -81,7 +81,7 @@ async def decode(request: Request) -> Response:
             parsing = service.sessions.workers.run(bulk.call, _parse, body, query.start)
             spikes, start = await unless_gone(request, parsing)
         write = _as_npy if wants_npy(request, is_npy(body)) else json_response
-        if answer := service.express.decode([(query, spikes, start, time.perf_counter())])[0]:
+        if answer := service.express.at_once((query, spikes, start, time.perf_counter())):
             return write(answer)
         work = service.sessions.decode(query, spikes, start, write)
         return await (work if len(spikes) <= limits.REPEAT_BINS else unless_gone(request, work))

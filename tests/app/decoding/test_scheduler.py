@@ -5,6 +5,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from app.decoding.runner import Runner
 from app.decoding.scheduler import Batcher, Turns
@@ -16,7 +17,8 @@ from models.emg.decoders.stream import StreamSizes
 from tests.support.decoders import day, tiny_decoder
 
 
-def test_waiting_jobs_of_a_kind_go_together_and_one_failure_stays_alone():
+@pytest.mark.parametrize("threaded", [False, True])
+def test_waiting_jobs_of_a_kind_go_together_and_one_failure_stays_alone(threaded):
     batches = []
 
     def invert(jobs):
@@ -24,7 +26,9 @@ def test_waiting_jobs_of_a_kind_go_together_and_one_failure_stays_alone():
         return [1 / job for job in jobs]
 
     async def main():
-        batcher = Batcher(invert, ThreadPoolExecutor(1), largest=3, room=6, record=lambda *_: None)
+        batcher = Batcher(
+            invert, ThreadPoolExecutor(1) if threaded else None, largest=3, room=6, record=lambda *_: None
+        )
         jobs = [1, -1, 2, 4, 0, 5, 9]
         return await asyncio.gather(
             *(batcher.submit(job, job < 0, 1) for job in jobs), return_exceptions=True
