@@ -163,7 +163,11 @@ class _Worker:
             raise
 
     def _exchange(self, job: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-        _send(self._file, (job, arguments))
+        try:
+            _send(self._file, (job, arguments))
+        except Exception:
+            self._stop()  # It would read the next job as the rest of this one.
+            raise
         result = pickle.load(self._file)
         if isinstance(result, CortexServeError):
             raise result

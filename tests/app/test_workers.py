@@ -2,6 +2,7 @@ import asyncio
 import multiprocessing
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -47,6 +48,15 @@ def test_results_and_errors_come_back_whole(spawned, monkeypatch):
 
     loaded, same, data = in_pool(use)
     assert loaded == {} and (same == array).all() and data == array.tobytes()
+
+
+def test_a_job_that_is_only_half_sent_does_not_spoil_the_next():
+    async def use(workers):
+        with pytest.raises(TypeError, match="pickle"):
+            await workers.run(jobs.join, bytes(2**20), threading.Lock())
+        return await workers.run(jobs.join, 1, 2)
+
+    assert list(in_pool(use)) == [{}, 1, 2]
 
 
 def test_a_load_that_fails_stops_the_start():

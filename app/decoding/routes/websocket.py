@@ -128,7 +128,7 @@ class _Connection:
 
     async def _decode(self, start: int, counts: np.ndarray) -> list[bytes | str]:
         try:
-            answer = await self._sessions.decode(self._query, counts, start, lambda answer: answer)
+            answer = await self._sessions.decode(self._query, counts, start, _as_it_is)
         except Exception as error:
             watch_of(self._socket).refused(self._query.session_id, error)
             return [_refusal(start, error)]
@@ -170,6 +170,11 @@ def _text(kind: str, **fields: Any) -> str:
 def _refusal(start: int | None, error: Exception, **fields: Any) -> str:
     refusal = counted(error)
     return _text("error", start=start, status=refusal.status, **refusal.as_json(), **fields)
+
+
+def _as_it_is(answer: Decoded) -> Decoded:
+    """A long frame's is written in a worker, to which no lambda can be sent."""
+    return answer
 
 
 def _news(told: Status | Decoded, units: int | None) -> tuple[Any, ...]:

@@ -64,6 +64,9 @@ def test_frames_of_many_sessions_in_any_rhythm_are_each_applied_once_and_in_orde
         assert server.client.get("/sessions/s0?recent=3").json()["recent"]["spikes"] == own[103:106].tolist()
         calibrated(server.client, "s0")
         assert is_close(exchange(socket, 106, own[106])[0], offline(own[106:107]))
+        assert is_close(
+            exchange(socket, 107, SPIKES[:400])[0], offline(np.r_[own[106:107], SPIKES[:400]])[1:]
+        )
 
 
 def masked(payload, opcode=Opcode.BINARY, fin=True):
