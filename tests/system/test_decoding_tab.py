@@ -25,9 +25,10 @@ def server(tmp_path_factory):
 @pytest.fixture
 def api(server):
     with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client:
+        # An earlier page's last bin may have come after its DELETE, and the console lists that refusal.
+        for view in client.get("/sessions?refused=true").json()["sessions"]:
+            client.delete(f"/sessions/{view['session_id']}")
         yield client
-        for name in session_ids(client):
-            client.delete(f"/sessions/{name}")
 
 
 @pytest.fixture
