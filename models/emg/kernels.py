@@ -109,7 +109,8 @@ def read_out(
         for muscle in range(len(bias)):
             value = out[row, muscle] + prediction[row, muscle] * gain[muscle]
             out[row, muscle] = min(max(value, low[muscle]), high[muscle])
-            finite &= np.isfinite(value)
+            # A prediction too large to square has run away, though clipping would hide it.
+            finite &= np.isfinite(value) & np.isfinite(prediction[row, muscle] * prediction[row, muscle])
     return finite
 
 

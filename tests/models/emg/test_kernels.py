@@ -43,6 +43,12 @@ def test_a_sum_that_is_not_finite_is_refused_and_not_clipped(value):
         Readout(ones, np.full((3, 2), 2), ones, 0 * ones, ones)(np.full((1, 3), value), np.ones((1, 2)))
 
 
+def test_a_prediction_that_has_run_away_is_refused_and_not_clipped():
+    ones = np.ones(2)
+    with pytest.raises(CheckpointError, match="overflow"):
+        Readout(ones, np.ones((3, 2)), ones, 0 * ones, ones)(np.ones((1, 3)), np.full((1, 2), 1e20))
+
+
 def test_tanh_is_exact_to_single_precision():
     values = np.r_[np.linspace(-12, 12, 4001), -1e30, 1e-20, 1e30].astype(np.float32)
     np.testing.assert_allclose([*map(kernels._tanh, values)], np.tanh(values.astype(float)), rtol=1e-6)
